@@ -33,7 +33,7 @@ bool accepts(Op op, DType dtype) {
     case Op::ceil:
     case Op::round_even:
     case Op::cbrt:
-    case Op::erf:
+    case Op::rough_erf:
     case Op::erfc:
     case Op::erf_inv:
     case Op::lgamma:
@@ -99,6 +99,12 @@ SYSTOLIC_UNARY_OPS(SYSTOLIC_DEFINE)
   Value name(const Operand& a, const Operand& b) { return binary(Op::name, a, b); }
 SYSTOLIC_BINARY_OPS(SYSTOLIC_DEFINE)
 #undef SYSTOLIC_DEFINE
+
+// XLA's float32 approximation levels off three steps short of 1, which gelu's x * (1 + erf) magnifies without bound.
+Value erf(const Value& x) {
+  constexpr double kWhereOneIsCloser = 3.8;
+  return x.dtype() == DType::f32 ? where(abs(x) > kWhereOneIsCloser, sign(x), rough_erf(x)) : rough_erf(x);
+}
 
 Value Value::to(DType target) const {
   if (dtype() == target) return *this;

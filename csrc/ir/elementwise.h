@@ -12,6 +12,8 @@ Dims broadcast_shapes(const Dims& a, const Dims& b);
 #define SYSTOLIC_DECLARE(name, mlir) Value name(const Value& x);
 SYSTOLIC_UNARY_OPS(SYSTOLIC_DECLARE)
 #undef SYSTOLIC_DECLARE
+// Unlike rough_erf, it reaches 1.
+Value erf(const Value& x);
 
 #define SYSTOLIC_DECLARE(name, mlir) Value name(const Operand& a, const Operand& b);
 SYSTOLIC_BINARY_OPS(SYSTOLIC_DECLARE)

@@ -26,7 +26,7 @@ namespace systolic {
   X(bit_not, "stablehlo.not")                       \
   X(popcount, "stablehlo.popcnt")                   \
   X(leading_zeros, "stablehlo.count_leading_zeros") \
-  X(erf, "chlo.erf")                                \
+  X(rough_erf, "chlo.erf")                          \
   X(erfc, "chlo.erfc")                              \
   X(erf_inv, "chlo.erf_inv")                        \
   X(lgamma, "chlo.lgamma")                          \

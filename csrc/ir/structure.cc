@@ -131,6 +131,10 @@ Value slice_axis(const Value& x, int64_t axis, int64_t start, int64_t stop, int6
                Dims::filled(x.rank(), 1).with(axis, step));
 }
 
+Value slice_at(const Value& x, int64_t axis, int64_t index) {
+  return squeeze(slice_axis(x, axis, index, index + 1), axis);
+}
+
 Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes) {
   check_one_per_axis(x, starts.size());
   check_one_per_axis(x, sizes.size());

@@ -32,6 +32,8 @@ Value reverse(const Value& x, const Dims& axes);
 // No `steps` means 1 on every axis.
 Value slice(const Value& x, const Dims& starts, const Dims& stops, const Dims& steps = {});
 Value slice_axis(const Value& x, int64_t axis, int64_t start, int64_t stop, int64_t step = 1);
+// The result lacks that axis.
+Value slice_at(const Value& x, int64_t axis, int64_t index);
 // One scalar start for each axis. Starts are clamped so that the window lies inside x.
 Value dynamic_slice(const Value& x, const Values& starts, const Dims& sizes);
 Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts);

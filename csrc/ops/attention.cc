@@ -234,7 +234,7 @@ auto attention(const InMemoryOrder& ordered_query, const Value& key, const Value
   const Value& query = ordered_query.value;
   const Value state = dropout_p > 0 ? random.next_state() : Value();
   const auto saved_word = [&](int64_t i) {
-    return state.defined() ? reshape(slice_axis(state, 0, i, i + 1), {}).to(DType::s64) : constant(0, DType::s64);
+    return state.defined() ? slice_at(state, 0, i).to(DType::s64) : constant(0, DType::s64);
   };
   const Values results = Attention(query, key, value, bias, causal, scale, {dropout_p, state}).forward();
   const Value output = reshape(results[0], with_last(query.shape(), {value.size(-1)}));

@@ -34,7 +34,7 @@ Value add_patches(const Value& x, const Window& window, const Dims& sizes) {
     Value total;
     for (int64_t tap = 0; tap < window.sizes[i]; ++tap) {
       const int64_t before = tap * window.dilations[i];
-      const Value placed = pad_axis(squeeze(slice_axis(y, first_tap, tap, tap + 1), first_tap), 0, axis, before,
+      const Value placed = pad_axis(slice_at(y, first_tap, tap), 0, axis, before,
                                     sizes[i] + 2 * window.pad_before[i] - before - spread, window.strides[i] - 1);
       total = tap == 0 ? placed : total + placed;
     }

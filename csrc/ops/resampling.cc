@@ -12,15 +12,13 @@ Value weighted(const Value& x, int64_t axis, const Value& weights) {
   return where(eq(aligned, 0), 0, x * aligned);
 }
 
-Value column(const Value& table, int64_t k) { return squeeze(slice_axis(table, 1, k, k + 1), 1); }
-
 }  // namespace
 
 Value resample(const Value& x, int64_t axis, const Taps& taps) {
   const int64_t count = taps.sources.size(1);
   if (count > kFewTaps) return sum(weighted(take(x, taps.sources, axis), axis, taps.weights), {axis + 1});
   const auto term = [&](int64_t k) {
-    return weighted(take(x, column(taps.sources, k), axis), axis, column(taps.weights, k));
+    return weighted(take(x, slice_at(taps.sources, 1, k), axis), axis, slice_at(taps.weights, 1, k));
   };
   Value total = term(0);
   for (int64_t k = 1; k < count; ++k) total = total + term(k);

@@ -127,9 +127,7 @@ void Queue::run(Tick last, const Value& wanted) {
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupt) {
       // The work that they guard can still be read.
-      for (int64_t i = 0; i < std::ssize(checks); ++i) {
-        checks[i].excess = reshape(slice_axis(roots.back(), 0, i, i + 1), {});
-      }
+      for (int64_t i = 0; i < std::ssize(checks); ++i) checks[i].excess = slice_at(roots.back(), 0, i);
       checks_.insert(checks_.begin(), checks.begin(), checks.end());
       throw;
     }

@@ -148,7 +148,7 @@ void redraw(const at::TensorBase& place, const std::function<void()>& body) {
   Guarded<ops::RandomStream> stream;
   {
     const Lock lock;
-    const auto word = [&](int64_t i) { return reshape(slice_axis(read(place), 0, i, i + 1), {}); };
+    const auto word = [&](int64_t i) { return slice_at(read(place), 0, i); };
     stream = make_guarded<ops::RandomStream>(word(0), word(1));
   }
   const uint64_t offset = generator_offset(place.device().index());

@@ -124,8 +124,8 @@ class Convolver {
         after[i] = positions_[i] - before[i] - (image.shape()[i + 1] - 1) * window_.input_dilations[i] - 1;
         gaps[i] = window_.input_dilations[i] - 1;
       }
-      const Value part = pad(squeeze(slice_axis(products, 1, tap, tap + 1), 1), 0, around(before, 0, 0),
-                             around(after, 0, 0), around(gaps, 0, 0));
+      const Value part =
+          pad(slice_at(products, 1, tap), 0, around(before, 0, 0), around(after, 0, 0), around(gaps, 0, 0));
       total = total.defined() ? total + part : part;
     }
     return finished(total);

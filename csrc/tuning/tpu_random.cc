@@ -50,7 +50,7 @@ Value random_bits_by_element(const Value& node) {
   if (node.op() != Op::result || node.input(0).op() != Op::random_bits || node.numel() > UINT32_MAX) return node;
   const Value state = node.input(0).input(0);
   const auto half = [&](int64_t word, int shift) {
-    return shift_right_logical(reshape(slice_axis(state, 0, word, word + 1), {}), shift).to(DType::u32);
+    return shift_right_logical(slice_at(state, 0, word), shift).to(DType::u32);
   };
   const Words bits = threefry({half(0, 0), half(0, 32), half(2, 0), half(2, 32)},
                               {flat_index(node.shape()), constant(0, DType::u32), half(1, 0), half(1, 32)});

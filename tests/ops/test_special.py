@@ -81,3 +81,14 @@ def test_zeta_sums_the_negative_terms_too(dtype):
 def test_chebyshev_polynomials_of_a_huge_degree_take_no_loop(kind):
     x = torch.tensor([-1, -0.3, 0.8, 1], dtype=torch.float64)
     assert_matches_cpu(lambda x: getattr(special, f"chebyshev_polynomial_{kind}")(x, 10**6 + 1), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("op", [torch.erf, torch.special.ndtr, torch.nn.functional.gelu])
+def test_the_tails_of_erf_are_exact(op, dtype):
+    def value_and_gradient(device):
+        x = torch.tensor([-1e9, -1e6, -1e3, -40, 40, 1e3, 1e6, 1e9], dtype=dtype, device=device, requires_grad=True)
+        y = op(x)
+        return y.cpu(), torch.autograd.grad(y.sum(), x)[0].cpu()
+
+    torch.testing.assert_close(value_and_gradient("tpu"), value_and_gradient("cpu"), rtol=0, atol=0)
