@@ -14,6 +14,7 @@ Value one_hot_sum_as_pick(const Value& node);
 
 // For the CPU plugin.
 Value convolution_as_product(const Value& node);
+Value column_sums_by_eighths(const Value& node);
 Value extreme_by_halves(const Value& node);
 Value sine_computed_once(const Value& node);
 

@@ -31,3 +31,10 @@ def test_folded_extremes_keep_nan_and_odd_sizes():
     x[3, 65] = torch.nan
     x[4, 130] = 9
     assert_matches_cpu(lambda x: (x.amax(1), x.amin(0), x[5:].amax()), x)
+
+
+@pytest.mark.parametrize("shape", [(8, 20, 130), (3, 8, 701), (3, 7, 900), (2048, 2, 4)], ids=str)
+def test_column_sums_count_every_row_once(shape):
+    x = torch.randint(-9, 9, shape).float()
+    x[1, 1, 1], x[2, 1, 2] = torch.nan, torch.inf
+    assert_matches_cpu(lambda x: (x.sum(0), x.sum((0, 1)), x.sum(1), x.bfloat16().sum((0, 1), keepdim=True)), x)
