@@ -89,6 +89,7 @@ gate: build $(VENV)/.group-test
 
 bench: build $(VENV)/.group-test
 	python -m benchmarks wall $(if $(wildcard .venv-peers),--engines cpu tpu torch_xla jax)
+	python -m benchmarks memory
 	python -m benchmarks host
 	python -m benchmarks ops
 	python -m benchmarks chip $(if $(wildcard .venv-peers),--jax)
@@ -114,7 +115,7 @@ sanitize: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:suppressions=$
 sanitize: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=lib$(PRESET).so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  pytest --capture=sys tests/runtime/test_random_programs.py tests/shapes/test_padded_ops.py
+	  pytest --capture=sys tests/runtime/test_random_programs.py tests/shapes/test_padded_ops.py tests/cache/test_preloading.py
 
 hooks: $(VENV)/.group-lint
 	$(PIP) install "pre-commit>=4,<5"

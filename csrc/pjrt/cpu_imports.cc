@@ -5,26 +5,17 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <span>
 
+#include "pjrt/large_blocks.h"
 #include "pjrt/plugin.h"
 
 // NOLINTBEGIN(performance-no-int-to-ptr): ELF holds addresses as integers.
 namespace systolic::pjrt {
 namespace {
 
-// Smaller blocks come from malloc's own heap, whose pages stay mapped.
-constexpr size_t kLeastBytes = size_t{16} << 20;
-
 void* page_of(const void* address) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) & -static_cast<uintptr_t>(getpagesize()));
-}
-
-int allocate(void** block, size_t alignment, size_t bytes) {
-  const int status = posix_memalign(block, alignment, bytes);
-  if (status == 0 && bytes >= kLeastBytes) madvise(page_of(*block), bytes, MADV_HUGEPAGE);
-  return status;
 }
 
 uintptr_t dynamic_entry(const link_map& library, int64_t tag) {
@@ -63,8 +54,9 @@ void ignore_frames(void* /*table*/) {}
 
 }  // namespace
 
-void ask_for_huge_pages(const Plugin& plugin) {
-  if (void** slot = writable_slot(plugin, "posix_memalign")) *slot = reinterpret_cast<void*>(allocate);
+void manage_large_blocks(const Plugin& plugin) {
+  if (void** slot = writable_slot(plugin, "posix_memalign")) *slot = reinterpret_cast<void*>(allocate_block);
+  if (void** slot = writable_slot(plugin, "free")) *slot = reinterpret_cast<void*>(free_block);
 }
 
 void hide_kernels_from_unwinder(const Plugin& plugin) {

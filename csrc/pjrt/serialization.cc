@@ -61,6 +61,16 @@ std::string build_of(const Plugin& plugin) {
   return hex_digest(digests);
 }
 
+// glibc widens a new thread's heap by a system call for each page, and leaves it wide after it has been freed. Loading
+// takes some 30 times the serialized size in small objects, so it pays to widen the heap in large steps first.
+void widen_heap(size_t bytes) {
+  // malloc would map larger pieces apart from the heap, and start a new heap at 64 MiB.
+  constexpr size_t kPieceBytes = 120 << 10;
+  constexpr size_t kMostBytes = 48 << 20;
+  std::vector<std::unique_ptr<char[]>> pieces(std::min(bytes, kMostBytes) / kPieceBytes);
+  for (auto& piece : pieces) piece = std::make_unique_for_overwrite<char[]>(kPieceBytes);
+}
+
 }  // namespace
 
 std::string Executable::serialize() const {
@@ -74,6 +84,7 @@ std::string Executable::serialize() const {
 }
 
 std::shared_ptr<Executable> Client::load(std::string_view serialized) const {
+  widen_heap(32 * serialized.size());
   const auto loaded =
       PJRT_CALL(plugin_, PJRT_Executable_DeserializeAndLoad, .client = handle_.get(),
                 .serialized_executable = serialized.data(), .serialized_executable_size = serialized.size());

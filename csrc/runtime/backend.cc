@@ -17,7 +17,7 @@ struct Backend {
   explicit Backend(const BackendChoice& choice) : plugin(choice.plugin_path), client(plugin, choice.client_options) {
     if (client.platform() == "cpu") platform = Platform::cpu;
     if (platform == Platform::cpu) {
-      pjrt::ask_for_huge_pages(plugin);
+      pjrt::manage_large_blocks(plugin);
       pjrt::hide_kernels_from_unwinder(plugin);
     }
     if (client.platform() == "tpu") platform = Platform::tpu;

@@ -11,6 +11,7 @@
 #include "ir/elementwise.h"
 #include "ir/origin.h"
 #include "ir/printer.h"
+#include "pjrt/large_blocks.h"
 #include "runtime/backend.h"
 #include "runtime/cache/slot.h"
 #include "runtime/dry_run.h"
@@ -18,6 +19,7 @@
 #include "runtime/gate.h"
 #include "runtime/long_wait.h"
 #include "runtime/lru.h"
+#include "runtime/mappings.h"
 #include "runtime/settings.h"
 #include "runtime/stats.h"
 #include "tuning/tuning.h"
@@ -54,6 +56,24 @@ struct KeyHash {
 auto& in_memory() {
   static auto* all = new Lru<Key, std::shared_ptr<pjrt::Executable>, KeyHash>;
   return *all;
+}
+
+// The CPU plugin maps three ranges of memory for each kernel, and aborts if Linux refuses one, which by default it does
+// after some dozens of large programs. So executables are dropped before that can happen.
+void keep_mappings_for(const Program& program) {
+  // For the rest of the process, and for ops that XLA expands into many kernels.
+  constexpr int64_t kReserve = 8192;
+  const auto ops = static_cast<int64_t>(program.size());
+  // Counting costs more than loading a small program, so it waits until a generous estimate has used up what was spare.
+  const int64_t most_used = 3 * ops + 1000;
+  static int64_t surely_spare = 0;
+  if (surely_spare - most_used < kReserve) {
+    // Models take well under one mapping for each op.
+    while ((surely_spare = spare_mappings()) < kReserve + ops && in_memory().size() > 0) {
+      in_memory().shrink_to(in_memory().size() * 3 / 4);
+    }
+  }
+  surely_spare -= most_used;
 }
 
 size_t argument_count(std::string_view stablehlo) {
@@ -108,6 +128,7 @@ struct Build {
     was_shared = slot.was_shared();
     if (executable) return;
     was_compiled = true;
+    pjrt::release_spare_blocks();
     executable = client().compile(stablehlo, options);
     slot.store(*executable);
     // The compiler has freed hundreds of megabytes in its threads' heaps, which no other thread would use again.
@@ -122,6 +143,7 @@ std::shared_ptr<const Build> build(const Program& program, const std::string& st
   if (platform() == Platform::cpu && tuning::longest_fusible_chain(program) > kLongestOrdinaryChain) {
     options.overrides.try_emplace("xla_cpu_use_fusion_emitters", false);
   }
+  if (platform() == Platform::cpu) keep_mappings_for(program);
   const auto job = std::make_shared<Build>(stablehlo, identity_on_disk(program, stablehlo), options.serialize());
   run_and_wait(text("compiling a program of ", std::ranges::count(stablehlo, '\n') - 5, " ops"), [job] { job->run(); });
   if (job->was_compiled) {

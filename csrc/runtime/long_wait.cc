@@ -7,7 +7,6 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <future>
 #include <utility>
 
 #include "base/error.h"
@@ -120,15 +119,19 @@ void leave_if_busy(int status, void*) {
 
 void set_interrupt_question(bool (*question)()) { interrupt_question = question; }
 
-void run_and_wait(std::string_view doing, std::function<void()> job) {
-  Interrupts interrupts;
-  Progress progress(doing);
-  std::future<void> done = start_thread<void>([job = std::move(job)] {
+std::future<void> run_in_background(std::function<void()> job) {
+  return start_thread<void>([job = std::move(job)] {
     ++running_jobs;
     const std::unique_ptr<std::atomic<int>, void (*)(std::atomic<int>*)> ending(&running_jobs,
                                                                                 [](auto* count) { --*count; });
     job();
   });
+}
+
+void run_and_wait(std::string_view doing, std::function<void()> job) {
+  Interrupts interrupts;
+  Progress progress(doing);
+  std::future<void> done = run_in_background(std::move(job));
   while (done.wait_for(20ms) != std::future_status::ready) {
     progress.update();
     if (!interrupts.end_the_wait()) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <unordered_map>
 #include <utility>
@@ -20,19 +21,22 @@ class Lru {
   // Keeps at most `capacity` entries, and always the new one.
   Item& put(const Key& key, Item item, size_t capacity) {
     if (Item* existing = find(key)) return *existing = std::move(item);
-    while (!entries_.empty() && entries_.size() >= capacity) {
-      index_.erase(entries_.back().first);
-      entries_.pop_back();
-    }
+    shrink_to(std::max<size_t>(capacity, 1) - 1);
     entries_.emplace_front(key, std::move(item));
     index_.emplace(key, entries_.begin());
     return entries_.front().second;
   }
 
-  void clear() {
-    index_.clear();
-    entries_.clear();
+  size_t size() const { return entries_.size(); }
+
+  void shrink_to(size_t count) {
+    while (entries_.size() > count) {
+      index_.erase(entries_.back().first);
+      entries_.pop_back();
+    }
   }
+
+  void clear() { shrink_to(0); }
 
  private:
   using Entries = std::list<std::pair<Key, Item>>;

@@ -1,17 +1,24 @@
 #include "runtime/recording.h"
 
+#include <atomic>
+
 namespace systolic::runtime {
 namespace {
 
 thread_local Recording* innermost = nullptr;
+// In all threads. Every op asks several times, and in a shared library a thread's variable costs a call.
+std::atomic<int> count = 0;
 
 }  // namespace
 
-Recording::Recording() : outer_(std::exchange(innermost, this)) {}
+Recording::Recording() : outer_(std::exchange(innermost, this)) { ++count; }
 
-Recording::~Recording() { innermost = outer_; }
+Recording::~Recording() {
+  innermost = outer_;
+  --count;
+}
 
-Recording* Recording::current() { return innermost; }
+Recording* Recording::current() { return count.load(std::memory_order_relaxed) > 0 ? innermost : nullptr; }
 
 void Recording::refuse_host_read() {
   check(innermost == nullptr,

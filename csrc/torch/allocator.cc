@@ -6,6 +6,7 @@
 #include <map>
 
 #include "pjrt/description.h"
+#include "pjrt/large_blocks.h"
 #include "runtime/backend.h"
 #include "runtime/lock.h"
 #include "torch/device.h"
@@ -36,8 +37,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   bool initialized() override { return runtime::is_started(); }
-  // PJRT frees a buffer as soon as nothing holds it.
-  void emptyCache(c10::MempoolId_t) override {}
+  // PJRT frees a buffer as soon as nothing holds it, so on a chip there is nothing to release.
+  void emptyCache(c10::MempoolId_t) override { pjrt::release_spare_blocks(); }
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
   // "Allocated" is what tensors hold, computed or not. "Reserved" is what is on the device now.

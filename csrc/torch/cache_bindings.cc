@@ -27,6 +27,10 @@ void set_compiler_options(const pjrt::Options& options) {
   runtime::set_custom_options(options);
 }
 
+void start_preloading(const std::string& command) { cache::start_preloading(runtime::client(), command); }
+
+void finish_preloading() { runtime::run_and_wait("loading a program from the cache", cache::finish_preloading); }
+
 void finish_sharing() { runtime::run_and_wait("uploading programs to the shared cache", cache::finish_sharing); }
 
 // A handler of the program's own may use the device, or want the step to end first, so it runs after the compile.
@@ -41,6 +45,8 @@ const Bindings compiles{[](pybind11::module_& module) {
   runtime::set_interrupt_question(sigint_raises);
   module.def("plugin_fingerprint", [] { return runtime::client().fingerprint(); });
   module.def("configure_cache", &configure);
+  module.def("start_preloading", &start_preloading);
+  module.def("finish_preloading", &finish_preloading, WithoutGil());
   module.def("finish_sharing", &finish_sharing, WithoutGil());
   module.def("set_compiler_options", &set_compiler_options, WithoutGil());
   module.def("cache_usage", [](const std::string& folder) { return as_pair(cache::Folder(folder).usage()); });

@@ -1,8 +1,11 @@
 """Where compiled programs are kept between runs, and which machines may share them."""
 
+import atexit
+import contextlib
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -21,6 +24,7 @@ class Settings(NamedTuple):
     most_bytes: int
     shared_root: str | None
     shared_patience: int
+    preloads: bool
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -30,6 +34,7 @@ class Settings(NamedTuple):
             parse_size(_environment.text("TORCH_TPU_CACHE_SIZE") or "5G", "TORCH_TPU_CACHE_SIZE"),
             _shared_root(),
             _environment.integer("TORCH_TPU_SHARED_CACHE_TIMEOUT", default=10, least=1, most=3600),
+            _environment.flag("TORCH_TPU_CACHE_PRELOAD", default=True),
         )
 
     @property
@@ -51,6 +56,9 @@ def start(settings: Settings) -> None:
         shared.start_courier(root, settings.shared_patience) if root else None,
         os.fsencode(shared.without_secrets(root or "")),
     )
+    if settings.preloads:
+        atexit.register(_finish_preloading)
+        _C.start_preloading(_describe_command())
 
 
 def parse_size(size: str, name: str) -> int:
@@ -68,6 +76,21 @@ def describe_machine() -> str:
         lines += [f"architecture: {platform.machine()}", f"cores: {len(os.sched_getaffinity(0))}", *_cpu_lines()]
     lines += [f"{name}: {_flags(value)}" for name in _COMPILER_VARIABLES if (value := _environment.text(name))]
     return "\n".join(lines)
+
+
+def _describe_command() -> str:
+    """What tells runs that want the same programs. Only its hash is stored."""
+    folder = ""
+    # The working directory may have been deleted.
+    with contextlib.suppress(OSError):
+        folder = os.getcwd()
+    return ascii((folder, sys.orig_argv, _environment.text("RANK")))
+
+
+def _finish_preloading() -> None:
+    if not _C.is_in_bad_fork():
+        with contextlib.suppress(KeyboardInterrupt):
+            _C.finish_preloading()
 
 
 def _folder() -> Path:

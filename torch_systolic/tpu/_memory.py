@@ -46,4 +46,6 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Does nothing, since a buffer is freed as soon as nothing holds it."""
+    """Gives back the large blocks of memory that are kept for the CPU plugin to reuse. On a chip nothing is kept."""
+    if is_initialized():
+        torch.accelerator.empty_cache()

@@ -1,5 +1,7 @@
 #include "runtime/cache/entry.h"
 
+#include <charconv>
+
 #include "base/digest.h"
 #include "base/error.h"
 
@@ -25,13 +27,15 @@ std::string encode_entry(std::string_view key, std::string_view executable) {
   return text(kMagic, kVersion, hex_digest(body), "\n", body);
 }
 
-std::optional<std::string_view> decode_entry(std::string_view entry, std::string_view key) {
+std::optional<Entry> decode_entry(std::string_view entry) {
   check(take(entry, kMagic), "it does not start as an entry does");
   if (!take(entry, kVersion)) return std::nullopt;
   const std::string_view body = entry.substr(entry.find('\n') + 1);
   check(take(entry, hex_digest(body) + "\n"), "its checksum is wrong");
-  if (!take(entry, text(key.size(), "\n")) || !take(entry, key)) return std::nullopt;
-  return entry;
+  size_t key_size = 0;
+  std::from_chars(entry.data(), entry.data() + entry.size(), key_size);
+  check(take(entry, text(key_size, "\n")) && key_size <= entry.size(), "it has no key");
+  return Entry{entry.substr(0, key_size), entry.substr(key_size)};
 }
 
 }  // namespace systolic::runtime::cache

@@ -12,7 +12,13 @@ std::string entry_name(std::string_view key);
 
 std::string encode_entry(std::string_view key, std::string_view executable);
 
-// The executable, which points into `entry`. Nothing if the entry is of another format or key; raises if it is damaged.
-std::optional<std::string_view> decode_entry(std::string_view entry, std::string_view key);
+// Both point into the entry's bytes.
+struct Entry {
+  std::string_view key;
+  std::string_view executable;
+};
+
+// Nothing if the entry is of another format. Raises if it is damaged.
+std::optional<Entry> decode_entry(std::string_view entry);
 
 }  // namespace systolic::runtime::cache

@@ -10,8 +10,9 @@
 #include <condition_variable>
 #include <filesystem>
 #include <random>
-#include <vector>
+#include <sstream>
 
+#include "base/digest.h"
 #include "base/error.h"
 
 namespace systolic::runtime::cache {
@@ -23,6 +24,7 @@ constexpr std::string_view kEntrySuffix = ".executable";
 constexpr std::string_view kPartSuffix = ".part";
 constexpr const char* kLedger = "total-size";
 constexpr size_t kNameLength = 16;
+constexpr const char* kNameLetters = "0123456789abcdef";
 constexpr auto kHeartbeat = 500ms;
 // A lock's holder that has not touched the file for this long is taken to be suspended.
 constexpr auto kLongestSilence = 5s;
@@ -75,7 +77,7 @@ std::vector<Listed> list(const File& directory, std::string_view suffix) {
   while (const dirent* item = readdir(listing.get())) {
     const std::string_view name = item->d_name;
     struct stat status{};
-    if (name.ends_with(suffix) && name.find_first_not_of("0123456789abcdef") == kNameLength &&
+    if (name.ends_with(suffix) && name.find_first_not_of(kNameLetters) == kNameLength &&
         fstatat(directory.descriptor(), item->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0) {
       found.push_back({item->d_name, status.st_size, changed_at(status)});
     }
@@ -89,6 +91,8 @@ int64_t total_bytes(const std::vector<Listed>& files) {
   for (const Listed& file : files) total += file.bytes;
   return total;
 }
+
+std::string order_file_name(std::string_view command) { return hex_digest(command).substr(0, 2) + ".order"; }
 
 }  // namespace
 
@@ -156,6 +160,27 @@ void Folder::note_growth(int64_t bytes, int64_t most_bytes) const {
   if (total > most_bytes - most_bytes / 16) total -= prune(std::max(bytes, most_bytes - most_bytes / 8)).bytes;
   ledger.replace_contents(text(total, "\n"));
   unlock(ledger);
+}
+
+std::vector<std::string> Folder::read_order(std::string_view command) const noexcept try {
+  std::istringstream words(open(order_file_name(command), O_RDONLY).contents());
+  std::string word;
+  if (!(words >> word) || word != hex_digest(command)) return {};
+  std::vector<std::string> names;
+  while (words >> word && word.size() == kNameLength && word.find_first_not_of(kNameLetters) == std::string::npos) {
+    names.push_back(word);
+  }
+  return names;
+} catch (const std::exception&) {
+  return {};
+}
+
+void Folder::write_order(std::string_view command, const std::vector<std::string>& names) const noexcept try {
+  std::string lines = hex_digest(command) + "\n";
+  for (const std::string& name : names) lines += name + "\n";
+  open(order_file_name(command), O_WRONLY | O_CREAT).replace_contents(lines);
+} catch (const std::exception&) {
+  return;
 }
 
 Claim::Claim(const Folder& folder, std::string name)

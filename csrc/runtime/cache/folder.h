@@ -1,6 +1,7 @@
 // The cache's folder on this machine, which any number of processes may use at once. It holds
 //   NAME.executable  an entry. It appears whole, by a rename, and its time of last change is that of its last use
 //   NAME.part        an entry in the making, locked by the process that compiles it
+//   NN.order         a hash of a command, and the entries that its last run used. Commands take turns in 256 files
 //   total-size       at least the size of all entries, so that adding one need not list the others
 // Other files are left alone. What fails raises, with the reason.
 #pragma once
@@ -9,6 +10,7 @@
 #include <limits>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "runtime/cache/file.h"
 
@@ -31,6 +33,10 @@ class Folder {
   Usage prune(int64_t most_bytes, double most_idle_seconds = std::numeric_limits<double>::infinity()) const;
   // Accounts for a new entry, and prunes if the folder has outgrown its bound.
   void note_growth(int64_t bytes, int64_t most_bytes) const;
+
+  // The names of the entries that a command used, in order. They are a hint, so a failure only loses them.
+  std::vector<std::string> read_order(std::string_view command) const noexcept;
+  void write_order(std::string_view command, const std::vector<std::string>& names) const noexcept;
 
  private:
   friend class Claim;

@@ -37,6 +37,8 @@ void ask_shared_tier(const Configuration& configuration, Request request) {
       "trouble with the shared cache ", configuration.shared_name);
 }
 
+std::string start_of_keys(const Configuration& configuration) { return configuration.machine + "\noptions: "; }
+
 // Whoever asks XLA for dumps of its passes wants it to compile.
 std::shared_ptr<const Configuration> configuration_for(std::string_view options) {
   std::shared_ptr<const Configuration> configuration = configured();
@@ -50,13 +52,29 @@ void configure(Configuration configuration) {
   configured() = std::make_shared<const Configuration>(std::move(configuration));
 }
 
+void start_preloading(const pjrt::Client& client, std::string_view command) {
+  Configuration configuration = *configuration_for({});
+  const std::string& path = configuration.folder;
+  if (path.empty()) return;
+  const auto start = [&] {
+    configuration.preloader = std::make_shared<Preloader>(client, path, start_of_keys(configuration), command);
+    configuration.preloader->start();
+  };
+  or_warn(start, "the compilation cache ", path, " is not used");
+  configure(std::move(configuration));
+}
+
+void finish_preloading() {
+  if (const auto preloader = configured().load()->preloader) preloader->finish();
+}
+
 void finish_sharing() {
   ask_shared_tier(*configured().load(), [](SharedTier& tier) { return tier.finish(); });
 }
 
 Slot::Slot(std::string_view options, std::string_view program)
     : configuration_(configuration_for(options)),
-      key_(text(configuration_->machine, "\noptions: ", options.size(), " ", options, "\n", program)),
+      key_(text(start_of_keys(*configuration_), options.size(), " ", options, "\n", program)),
       name_(entry_name(key_)) {}
 
 std::shared_ptr<pjrt::Executable> Slot::load(const pjrt::Client& client) {
@@ -72,14 +90,19 @@ std::shared_ptr<pjrt::Executable> Slot::load(const pjrt::Client& client) {
 }
 
 std::shared_ptr<pjrt::Executable> Slot::load_from_folder(const pjrt::Client& client) {
-  std::optional<std::string> entry;
-  or_warn([&] { entry = folder_->read(name_); }, "the cache ", configuration_->folder, " cannot be read");
-  std::shared_ptr<pjrt::Executable> executable = load_entry(client, entry, configuration_->folder);
-  if (!executable) return nullptr;
+  Preloaded found = configuration_->preloader ? configuration_->preloader->take(name_) : Preloaded();
+  if (found.key != key_) {
+    std::optional<std::string> entry;
+    or_warn([&] { entry = folder_->read(name_); }, "the cache ", configuration_->folder, " cannot be read");
+    found.executable = load_entry(client, entry, configuration_->folder);
+    if (!found.executable) return nullptr;
+    found.entry = std::move(*entry);
+  }
   claim_.reset();
+  note_use();
   // It may have been compiled before the tier was named.
-  share(*entry, /*replaces=*/false);
-  return executable;
+  share(found.entry, /*replaces=*/false);
+  return found.executable;
 }
 
 std::shared_ptr<pjrt::Executable> Slot::load_from_shared_tier(const pjrt::Client& client) {
@@ -95,7 +118,8 @@ std::shared_ptr<pjrt::Executable> Slot::load_entry(const pjrt::Client& client, c
                                                    std::string_view place) const {
   std::shared_ptr<pjrt::Executable> executable;
   const auto load = [&] {
-    if (const auto serialized = decode_entry(*entry, key_)) executable = client.load(*serialized);
+    const std::optional<Entry> decoded = decode_entry(*entry);
+    if (decoded && decoded->key == key_) executable = client.load(decoded->executable);
   };
   if (entry) or_warn(load, "the entry ", name_, " of the cache ", place, " cannot be used, and is replaced");
   return executable;
@@ -110,9 +134,14 @@ void Slot::store(const pjrt::Executable& executable) {
   share(entry, /*replaces=*/true);
 }
 
+void Slot::note_use() const {
+  if (configuration_->preloader) configuration_->preloader->note_use(name_);
+}
+
 void Slot::keep(std::string_view entry) {
   const auto write = [&] {
     claim_->publish(entry);
+    note_use();
     folder_->note_growth(std::ssize(entry), configuration_->most_bytes);
   };
   if (claim_ && std::ssize(entry) <= configuration_->most_bytes) or_warn(write, kNotSaved, configuration_->folder);

@@ -4,6 +4,7 @@
 
 #include "pjrt/client.h"
 #include "runtime/cache/folder.h"
+#include "runtime/cache/preloader.h"
 #include "runtime/cache/shared_tier.h"
 
 namespace systolic::runtime::cache {
@@ -17,10 +18,16 @@ struct Configuration {
   // Null for none. Its name is for messages.
   std::shared_ptr<SharedTier> shared;
   std::string shared_name;
+  // Null for none.
+  std::shared_ptr<Preloader> preloader;
 };
 
 // Until this is called there is no cache.
 void configure(Configuration configuration);
+
+// Starts loading what `command` used the last time. The process must not exit before finish_preloading().
+void start_preloading(const pjrt::Client& client, std::string_view command);
+void finish_preloading();
 
 // Waits until the shared tier has what this process compiled.
 void finish_sharing();
@@ -40,6 +47,7 @@ class Slot {
   std::shared_ptr<pjrt::Executable> load_from_shared_tier(const pjrt::Client& client);
   std::shared_ptr<pjrt::Executable> load_entry(const pjrt::Client& client, const std::optional<std::string>& entry,
                                                std::string_view place) const;
+  void note_use() const;
   void keep(std::string_view entry);
   void share(std::string_view entry, bool replaces) const;
 

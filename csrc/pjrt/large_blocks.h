@@ -1,0 +1,19 @@
+// Memory for the CPU plugin's large arrays.
+//
+// The plugin allocates a program's scratch memory anew at each launch, and malloc gives large blocks straight back to
+// Linux, so a training step would spend a quarter of its time having pages mapped and zeroed. Here such blocks get huge
+// pages, and a freed one is kept for the next request of about its size.
+#pragma once
+
+#include <cstddef>
+
+namespace systolic::pjrt {
+
+// As posix_memalign and free, and either can be mixed with those.
+int allocate_block(void** block, size_t alignment, size_t bytes);
+void free_block(void* block);
+
+size_t spare_block_bytes();
+void release_spare_blocks();
+
+}  // namespace systolic::pjrt

@@ -1,0 +1,56 @@
+#include "pjrt/large_blocks.h"
+
+#include <boost/test/unit_test.hpp>
+#include <cstdlib>
+
+namespace systolic::pjrt {
+namespace {
+
+constexpr size_t kMegabyte = size_t{1} << 20;
+
+struct NoSpares {
+  NoSpares() { release_spare_blocks(); }
+};
+
+void* allocate(size_t megabytes) {
+  void* block = nullptr;
+  BOOST_TEST_REQUIRE(allocate_block(&block, 64, megabytes * kMegabyte) == 0);
+  return block;
+}
+
+size_t spare_megabytes() { return spare_block_bytes() / kMegabyte; }
+
+BOOST_FIXTURE_TEST_CASE(a_freed_block_serves_one_request_of_about_its_size, NoSpares) {
+  void* first = allocate(100);
+  free_block(first);
+  void* second = allocate(90);
+  void* third = allocate(90);
+  BOOST_TEST(second == first);
+  BOOST_TEST(third != first);
+  BOOST_TEST(spare_megabytes() == 0);
+  std::free(second);
+  std::free(third);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_request_that_no_spare_fits_releases_as_many_bytes, NoSpares) {
+  for (void* block : {allocate(40), allocate(40), allocate(200)}) free_block(block);
+  std::free(allocate(60));
+  BOOST_TEST(spare_megabytes() >= 200);
+  BOOST_TEST(spare_megabytes() < 240);
+}
+
+BOOST_FIXTURE_TEST_CASE(spares_are_bounded_and_can_be_released, NoSpares) {
+  for (void* block : {allocate(400), allocate(400), allocate(400), allocate(1100)}) free_block(block);
+  BOOST_TEST(spare_megabytes() >= 800);
+  BOOST_TEST(spare_megabytes() <= 1024);
+  release_spare_blocks();
+  BOOST_TEST(spare_megabytes() == 0);
+}
+
+BOOST_FIXTURE_TEST_CASE(small_blocks_are_not_kept, NoSpares) {
+  for (void* block : {allocate(1), std::malloc(8), static_cast<void*>(nullptr)}) free_block(block);
+  BOOST_TEST(spare_block_bytes() == 0);
+}
+
+}  // namespace
+}  // namespace systolic::pjrt
