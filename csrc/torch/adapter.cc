@@ -37,14 +37,16 @@ IValue scalar_result(const Number& number) {
 // Hands a lowering's results to PyTorch. Every check comes before the first write, so an op that fails changes nothing.
 class Delivery {
  public:
-  Delivery(const Binding& binding, Arguments arguments, runtime::Queue& queue, StackCall& call)
+  // New tensors go into `returns`, unless they are there already.
+  Delivery(const Binding& binding, Arguments arguments, runtime::Queue& queue, StackCall& call,
+           std::span<IValue> returns)
       : binding_(binding),
         inputs_(arguments.slice(0, std::min(arguments.size(), binding.lowering->arity))),
         queue_(queue),
-        call_(call) {}
+        call_(call),
+        returns_(returns) {}
 
-  // New tensors go into `returns`.
-  void run(std::span<IValue> returns) {
+  void run() {
     for (const StackCall::Result& result : call_.results) {
       if (target_of(result)) check_fits(result);
     }
@@ -53,11 +55,11 @@ class Delivery {
       if (const at::Tensor* target = target_of(result)) {
         write_to(*target, result);
       } else if (destination(result).argument == Binding::Destination::kNewTensor) {
-        IValue& place = returns[result.slot.argument];
-        if (result.slot.item == Slot::kWhole) {
-          place = fresh(result);
-        } else {
+        IValue& place = returns_[result.slot.argument];
+        if (result.slot.item != Slot::kWhole) {
           place.toTensorList().push_back(fresh(result).toTensor());
+        } else if (place.isNone()) {
+          place = fresh(result);
         }
       }
     }
@@ -73,8 +75,10 @@ class Delivery {
 
   const at::Tensor* target_of(const StackCall::Result& result) const {
     const int argument = destination(result).argument;
-    if (argument == Binding::Destination::kNewTensor || !result.value.defined()) return nullptr;
-    return &call_.device_tensor({argument, result.slot.item});
+    if (!result.value.defined()) return nullptr;
+    if (argument != Binding::Destination::kNewTensor) return &call_.device_tensor({argument, result.slot.item});
+    const IValue& made = returns_[result.slot.argument];
+    return made.isTensor() ? &made.toTensor() : nullptr;
   }
 
   static void check_sizes(const at::Tensor& target, const Value& value) {
@@ -125,6 +129,7 @@ class Delivery {
   Arguments inputs_;
   runtime::Queue& queue_;
   StackCall& call_;
+  std::span<IValue> returns_;
 };
 
 // x[torch.tensor([0, 2])] is allowed on every device.
@@ -143,7 +148,8 @@ void move_indices_to(c10::Device device, std::span<IValue> arguments) {
   }
 }
 
-void record(const Binding& binding, Arguments arguments, runtime::Queue& queue, std::span<IValue> returns) {
+void record(const Binding& binding, Arguments arguments, runtime::Queue& queue, std::span<const ResultLayout> layouts,
+            std::span<IValue> returns) {
   const OpLock lock(binding.name);
   Uses uses;
   for (const IValue& argument : arguments)
@@ -152,7 +158,11 @@ void record(const Binding& binding, Arguments arguments, runtime::Queue& queue, 
   StackCall call(binding.name, arguments, queue);
   const ops::CallScope scope(call);
   binding.lowering->run(call);
-  Delivery(binding, arguments, queue, call).run(returns);
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    const auto& [dtype, sizes, strides] = layouts[i];
+    returns[i] = at::Tensor(new_tensor(queue, dtype, array_ref(sizes), array_ref(strides)));
+  }
+  Delivery(binding, arguments, queue, call, returns).run();
 }
 
 }  // namespace
@@ -166,8 +176,9 @@ Binding::Binding(const ops::Registration& lowering, const c10::FunctionSchema& s
   const std::vector<c10::Argument>& arguments = schema.arguments();
   for (size_t result = 0; result < return_count; ++result) {
     const std::optional<size_t> written = aliased_argument(schema, result);
-    destinations.push_back(
-        {written ? static_cast<int>(*written) : Destination::kNewTensor, written && arguments[*written].is_out()});
+    destinations.push_back({written ? static_cast<int>(*written) : Destination::kNewTensor,
+                            !written || arguments[*written].is_out(),
+                            schema.returns()[result].type()->kind() == c10::TypeKind::ListType});
   }
   if (return_count > 0) return;
   // Ops on lists return nothing in these forms.
@@ -198,7 +209,8 @@ c10::Device device_of(Arguments arguments) {
   return device.value_or(kTpu);
 }
 
-void run_lowering(const Binding& binding, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+void run_lowering(const Binding& binding, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                  std::span<const ResultLayout> layouts) {
   const std::span<IValue> arguments = std::span(stack).last(binding.argument_count);
   const Arguments view(arguments.data(), arguments.size());
   const c10::Device device = device_of(view);
@@ -210,12 +222,12 @@ void run_lowering(const Binding& binding, const c10::OperatorHandle& op, torch::
   for (size_t i = 0; i < returns.size(); ++i) {
     if (const int argument = binding.destinations[i].argument; argument != Binding::Destination::kNewTensor) {
       returns[i] = arguments[argument];
-    } else if (op.schema().returns()[i].type()->kind() == c10::TypeKind::ListType) {
+    } else if (binding.destinations[i].is_list) {
       returns[i] = c10::List<at::Tensor>();
     }
   }
   try {
-    translating_errors(binding.name, [&] { record(binding, view, queue, {returns.data(), returns.size()}); });
+    translating_errors(binding.name, [&] { record(binding, view, queue, layouts, {returns.data(), returns.size()}); });
   } catch (const ops::Declined&) {
     return fall_back(op, &stack);
   }

@@ -23,12 +23,21 @@ struct Binding {
     int argument;
     // An out= argument takes the result's sizes.
     bool resizes;
+    bool is_list = false;
   };
   SmallVector<Destination, 3> destinations;
   size_t return_count;
 };
 
-void run_lowering(const Binding& binding, const c10::OperatorHandle& op, torch::jit::Stack& stack);
+struct ResultLayout {
+  c10::ScalarType dtype;
+  Dims sizes;
+  Dims strides;
+};
+
+// If `layouts` are given, the op's new tensors are made so, and then written to like out= arguments.
+void run_lowering(const Binding& binding, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                  std::span<const ResultLayout> layouts = {});
 
 // Runs the op on the CPU, counted, and moves its results back.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);

@@ -134,11 +134,15 @@ c10::Scalar item(const Tensor& self) {
   return host.item();
 }
 
+// ATen's kernel for all devices calls one that only its own devices have.
+Tensor& conjugate_in_place(Tensor& self) { return self.is_complex() ? self.copy_(self.conj_physical()) : self; }
+
 }  // namespace
 
 void register_copy_kernels(torch::Library& aten) {
   aten.impl("copy_", TORCH_FN(copy));
   aten.impl("_local_scalar_dense", TORCH_FN(item));
+  aten.impl("conj_physical_", TORCH_FN(conjugate_in_place));
 }
 
 }  // namespace systolic::glue

@@ -48,7 +48,7 @@ void OutForm::prepare(torch::jit::Stack& stack) const {
   const std::span<c10::IValue> arguments = std::span(stack).last(argument_count_);
   const std::span<c10::IValue> inputs = arguments.first(input_count_);
   const std::span<c10::IValue> outs = arguments.subspan(input_count_);
-  default_dtype_to_out(stack);
+  if (dtype_argument_) default_dtype_to(outs[0].toTensor().scalar_type(), inputs);
   if (!is_users_own(outs[0])) return;
   // So ATen calls it for the in-place form, which it has checked already.
   if (checker_ && !stays_apart_ && inputs[0].is(outs[0])) return;
@@ -59,10 +59,8 @@ void OutForm::prepare(torch::jit::Stack& stack) const {
   checker_->callBoxed(copies);
 }
 
-void OutForm::default_dtype_to_out(torch::jit::Stack& stack) const {
-  const std::span<c10::IValue> arguments = std::span(stack).last(argument_count_);
-  if (!dtype_argument_ || !arguments[*dtype_argument_].isNone()) return;
-  arguments[*dtype_argument_] = arguments[input_count_].toTensor().scalar_type();
+void OutForm::default_dtype_to(c10::ScalarType of_out, std::span<c10::IValue> inputs) const {
+  if (dtype_argument_ && inputs[*dtype_argument_].isNone()) inputs[*dtype_argument_] = of_out;
 }
 
 void OutForm::check_out(const at::Tensor& out, std::span<const c10::IValue> inputs) const {

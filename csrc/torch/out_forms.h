@@ -14,7 +14,7 @@ class OutForm {
 
   void prepare(torch::jit::Stack& stack) const;
   // The part of it that a call needs even if it has been checked.
-  void default_dtype_to_out(torch::jit::Stack& stack) const;
+  void default_dtype_to(c10::ScalarType of_out, std::span<c10::IValue> inputs) const;
 
  private:
   void check_out(const at::Tensor& out, std::span<const c10::IValue> inputs) const;

@@ -33,7 +33,7 @@ class StackCall final : public ops::Call {
     Value value;
   };
 
-  std::vector<Result> results;
+  c10::SmallVector<Result, 3> results;
   std::vector<Update> updates;
   std::vector<runtime::Check> checks;
 

@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "base/hash.h"
-#include "torch/device.h"
 #include "torch/tensors.h"
 
 namespace systolic::glue {
@@ -16,15 +15,21 @@ namespace {
 // All that ATen looks at when it checks one call.
 class Signature {
  public:
-  Signature(const void* op, c10::ArrayRef<c10::IValue> arguments) {
-    words_ = {reinterpret_cast<int64_t>(op), static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-              at::globalContext().deterministicAlgorithms()};
+  Signature(const void* op, c10::ArrayRef<c10::IValue> arguments)
+      : words_{reinterpret_cast<int64_t>(op), static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+               at::globalContext().deterministicAlgorithms()} {
     for (const c10::IValue& argument : arguments) add(argument);
   }
 
   // False if some argument has more to it than can be written down here.
   bool is_complete() const { return is_complete_; }
   std::span<const int64_t> words() const { return words_; }
+  // The words are mixed apart, so that the processor can work on several at once.
+  uint64_t hash() const {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < words_.size(); ++i) sum += mix(i << 56, words_[i]);
+    return sum;
+  }
 
  private:
   enum Kind : uint8_t { kNone, kBool, kInteger, kReal, kText, kList, kTensor };
@@ -67,13 +72,6 @@ class Signature {
   bool is_complete_ = true;
 };
 
-struct ResultLayout {
-  c10::Device device;
-  c10::ScalarType dtype;
-  Dims sizes;
-  Dims strides;
-};
-
 // A call that ATen has accepted.
 struct Precedent {
   std::vector<int64_t> signature;
@@ -85,21 +83,22 @@ thread_local std::unordered_map<uint64_t, Precedent> precedents;
 constexpr size_t kMostPrecedents = 1 << 13;
 
 const Precedent* find_precedent(const Signature& signature) {
-  const auto found = precedents.find(mix(0, signature.words()));
+  const auto found = precedents.find(signature.hash());
   if (found == precedents.end() || !std::ranges::equal(found->second.signature, signature.words())) return nullptr;
   return &found->second;
 }
 
 void keep_precedent(const Signature& signature, c10::ArrayRef<c10::IValue> results) {
-  if (precedents.size() == kMostPrecedents) precedents.clear();
+  // An op that is under way, and has called this one, may still be using one of them.
+  thread_local std::unordered_map<uint64_t, Precedent> retired;
+  if (precedents.size() == kMostPrecedents) retired = std::exchange(precedents, {});
   Precedent precedent{{signature.words().begin(), signature.words().end()}, {}};
   for (const c10::IValue& result : results) {
     const at::Tensor& tensor = result.toTensor();
     if (!is_on_device(tensor)) return;
-    precedent.results.push_back(
-        {tensor.device(), tensor.scalar_type(), dims_of(tensor.sizes()), dims_of(tensor.strides())});
+    precedent.results.push_back({tensor.scalar_type(), dims_of(tensor.sizes()), dims_of(tensor.strides())});
   }
-  precedents[mix(0, signature.words())] = std::move(precedent);
+  precedents.try_emplace(signature.hash(), std::move(precedent));
 }
 
 // Whether such an op may write to its first argument depends on offsets too.
@@ -117,9 +116,11 @@ StructuredKernel::StructuredKernel(const ops::Registration& lowering, const c10:
                                    const c10::OperatorHandle& out_op)
     : argument_count_(op.schema().arguments().size()),
       is_in_place_(op.schema().is_mutable()),
-      out_op_(out_op),
-      out_binding_(lowering, out_op.schema(), false),
-      out_form_(out_op.schema(), std::nullopt) {}
+      binding_(lowering, op.schema(), is_in_place_),
+      out_form_(out_op.schema(), std::nullopt) {
+  // The first call reaches the lowering as the out= form, and a loop is found by its ops' ids.
+  binding_.id = Binding(lowering, out_op.schema(), false).id;
+}
 
 void StructuredKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, argument_count_);
@@ -128,18 +129,11 @@ void StructuredKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKe
   const Precedent* precedent = can_repeat ? find_precedent(signature) : nullptr;
   if (precedent == nullptr) {
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, *stack);
-    if (can_repeat) keep_precedent(signature, torch::jit::last(*stack, out_binding_.return_count));
+    if (can_repeat) keep_precedent(signature, torch::jit::last(*stack, binding_.return_count));
     return;
   }
-  if (is_in_place_) {
-    stack->emplace_back(at::Tensor(arguments[0].toTensor()));
-  } else {
-    for (const auto& [device, dtype, sizes, strides] : precedent->results) {
-      stack->emplace_back(new_tensor(queue_of(device), dtype, array_ref(sizes), array_ref(strides)));
-    }
-  }
-  out_form_.default_dtype_to_out(*stack);
-  run_lowering(out_binding_, out_op_, *stack);
+  out_form_.default_dtype_to(precedent->results[0].dtype, std::span(*stack).last(argument_count_));
+  run_lowering(binding_, op, *stack, is_in_place_ ? std::span<const ResultLayout>() : precedent->results);
 }
 
 }  // namespace systolic::glue

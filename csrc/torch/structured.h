@@ -2,7 +2,7 @@
 //
 // ATen checks their arguments, lays out their results and calls the out= form, which costs more than recording the op.
 // What it decides depends only on the arguments' dtypes, sizes, strides and numbers. So it is asked once for each such
-// signature, and a call that repeats one goes straight to the out= form's lowering.
+// signature, and a call that repeats one goes straight to the lowering.
 #pragma once
 
 #include "torch/adapter.h"
@@ -19,8 +19,7 @@ class StructuredKernel final : public c10::OperatorKernel {
  private:
   size_t argument_count_;
   bool is_in_place_;
-  c10::OperatorHandle out_op_;
-  Binding out_binding_;
+  Binding binding_;
   OutForm out_form_;
 };
 

@@ -56,6 +56,33 @@ def test_a_training_step_is_one_program(compiles_optimizer):
     assert (counts["programs"], counts["executions"], counts["fallbacks"]) == (0, 1, {})
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax])
+def test_a_compiled_optimizer_keeps_its_step_counts_on_the_host(kind):
+    model = nn.Linear(4, 3)
+    twin, x = copy.deepcopy(model).to("tpu"), torch.randn(6, 4)
+    optimizers = kind(model.parameters(), lr=0.01), kind(twin.parameters(), lr=0.01)
+    on_cpu, on_tpu = plain_step(model, optimizers[0]), plain_step(twin, optimizers[1], wrap_step=torch.compile)
+    for _ in range(7):
+        torch.testing.assert_close(on_tpu(x.to("tpu")).cpu(), on_cpu(x))
+    expected, actual = (optimizer.state_dict()["state"] for optimizer in optimizers)
+    torch.testing.assert_close(actual, expected, check_device=False)
+    assert all(state["step"].is_cpu for state in actual.values())
+
+
+def test_host_scalars_are_computed_where_they_are_read():
+    def function(x, count):
+        returned = torch._foreach_neg([count])
+        factors = torch._foreach_sqrt(torch._foreach_abs(returned))
+        return torch._foreach_mul([x], factors)[0], returned[0]
+
+    function, x = torch.compile(function, backend="tpu", fullgraph=True), torch.ones(3).to("tpu")
+    function(x, torch.tensor(4.0))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        product, returned = function(x, torch.tensor(9.0))
+    assert {event.name for event in profile.events() if "foreach" in event.name} == {"aten::_foreach_neg"}
+    torch.testing.assert_close((product.cpu(), returned), (torch.full((3,), 3.0), torch.tensor(-9.0)))
+
+
 def test_a_graph_is_lowered_once():
     function = torch.compile(lambda x: x.sin().cumsum(0), backend="tpu")
     x = torch.randn(5, device="tpu")

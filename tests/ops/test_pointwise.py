@@ -112,3 +112,8 @@ def test_conversion_to_float8_overflows_as_on_the_cpu(dtype):
     # The CPU of older versions gives NaN, and the device saturates under all of them.
     cpu_gives_nan = dtype == torch.float8_e4m3fn and torch.__version__ < "2.13"
     assert_matches_cpu(lambda x: (x.clamp(-448, 448) if cpu_gives_nan and x.is_cpu else x).to(dtype).float(), x)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T[1:], torch.conj, lambda x: x.real[:1].expand(3, 4)])
+def test_conjugating_in_place(view):
+    assert_matches_cpu(lambda x: (view(x).conj_physical_(), x), torch.randn(3, 4, dtype=torch.complex64))

@@ -22,6 +22,9 @@ def layout_of(result):
         lambda x: torch.cat([x, x]),
         lambda x: x.div(3, rounding_mode="floor"),
         lambda x: x.clone().mul_(3),
+        lambda x: x.clone().cumsum_(0),
+        lambda x: x[:0].sum(0),
+        lambda x: x[torch.tensor([2, 0])],
     ],
 )
 def test_a_repeated_call_gives_what_the_cpu_does(op):

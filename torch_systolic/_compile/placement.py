@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ def stretches(nodes: list[Node], device: torch.device, untraceable: Collection[N
     members = set(nodes)
     inputs = {source for node in nodes for source in node.all_input_nodes} - members
     rules = _Rules(device, inputs)
+    factors = _factors(nodes, lambda node: node not in untraceable and rules.can_trace(node))
     first: list[Node] = []
     middle: list[tuple[Node, bool]] = []
     last: list[Node] = []
@@ -51,8 +52,8 @@ def stretches(nodes: list[Node], device: torch.device, untraceable: Collection[N
     for node in nodes:
         if _is_item(node) and node.args[0] in members:
             continue
-        is_traced = node not in untraceable and rules.can_trace(node)
-        on_host = all(tensor.is_cpu for tensor in _tensors([node, *node.all_input_nodes]))
+        is_traced = node not in untraceable and (node in factors or rules.can_trace(node))
+        on_host = node not in factors and all(tensor.is_cpu for tensor in _tensors([node, *node.all_input_nodes]))
         can_move = not has_mutated and _is_pure(node) and (on_host or not _draws(node))
         if can_move and (on_host or not is_traced) and ready.issuperset(node.all_input_nodes):
             first += _with_items(node)
@@ -65,6 +66,25 @@ def stretches(nodes: list[Node], device: torch.device, untraceable: Collection[N
     ordered = [*((node, False) for node in first), *middle, *((node, False) for node in last)]
     groups = itertools.groupby(ordered, key=operator.itemgetter(1))
     return [Stretch([node for node, _ in group], is_traced) for is_traced, group in groups]
+
+
+def _factors(nodes: list[Node], can_trace: Callable[[Node], bool]) -> set[Node]:
+    """Arithmetic on lists of host scalars that only the device reads, which a trace can therefore do there.
+
+    An optimizer derives its bias corrections so from each parameter's step count, and on the host that would cost more
+    than all the rest of its step.
+    """
+    factors: set[Node] = set()
+    readers: set[Node] = set()
+    for node in filter(_is_foreach, reversed(nodes)):
+        values = _values([node, *node.all_input_nodes])
+        if not all(_is_host_scalar(value) and value.dtype == torch.float32 for value in values):
+            if can_trace(node):
+                readers.add(node)
+        elif all(_is_item(item) and readers.issuperset(item.users) for item in node.users):
+            factors.add(node)
+            readers.add(node)
+    return factors
 
 
 def with_viewed(node: Node) -> list[Node]:
@@ -138,6 +158,10 @@ def _tensors(nodes: Iterable[Node]) -> Iterator[torch.Tensor]:
 
 def _is_host_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
+
+
+def _is_foreach(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.name().startswith("aten::_foreach_") and _is_pure(node)
 
 
 def _is_item(node: Node) -> bool:
