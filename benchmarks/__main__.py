@@ -3,11 +3,20 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chip, engines, host, lowerings, wall, workloads
+from benchmarks import chip, engines, host, lowerings, memory, wall, workloads
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text} is too few; give at least {minimum}")
+        return int(text)
+
+    return count
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,7 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "--engines", nargs="+", choices=engines.ENGINES, default=["cpu", "tpu"], help="ratios are to the first"
     )
-    timing.add_argument("--turns", type=int, choices=range(2, 1001), metavar="N", default=10)
+    timing.add_argument("--turns", type=_at_least(2), metavar="N", default=10)
+
+    growth = commands.add_parser("memory", help=memory.__doc__)
+    growth.add_argument("--workloads", nargs="+", choices=everything, default=everything)
+    growth.add_argument("--engine", choices=("cpu", "tpu", "tpu-compile"), default="tpu")
+    growth.add_argument("--steps", type=_at_least(1), metavar="N", default=1000)
 
     pricing = commands.add_parser("chip", help=chip.__doc__)
     pricing.add_argument(
@@ -60,6 +74,8 @@ def main() -> None:
         ours = [row for row in rows if row["engine"].startswith("tpu")]
         if wrong := [f"{row['workload']} on {row['engine']}" for row in ours if not row["agrees"]]:
             sys.exit(f"results differ from {args.engines[0]}'s: {', '.join(wrong)}")
+    elif args.command == "memory":
+        _table(memory.measure(name, args.engine, args.steps) for name in args.workloads)
     elif args.command == "chip":
         with_jax = args.jax or args.references is not None
         _table(row for name in args.workloads for row in chip.measure(name, args.tpu, with_jax, args.references))

@@ -60,7 +60,7 @@ def price(compiler: plan.Compiler, programs: list[str]) -> dict[str, Any]:
 def measure(workload: str, tpu: str, with_jax: bool, references: Path | None) -> Iterator[dict[str, Any]]:
     with plan.Compiler(tpu) as compiler:
         prices = {"tpu": price(compiler, steady_programs(workload))}
-        if with_jax and workload in workloads.TRAINING and (references or workload not in workloads.BEYOND_TORCHAX):
+        if with_jax and workload in workloads.TRAINING:
             prices["jax"] = price(compiler, [jax_program(workload, references)])
     for engine, figures in prices.items():
         base = prices.get("jax", figures)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
+from benchmarks.graph_step import graph_step
 
 Step = Callable[[], float | list[int]]
 
 # The last two need the environment that `make bench-peers` builds.
-ENGINES = ("cpu", "tpu", "tpu-compile", "tpu-compile-step", "inductor", "torch_xla", "jax")
+ENGINES = ("cpu", "tpu", "tpu-compile", "tpu-compile-step", "tpu-one-graph", "inductor", "torch_xla", "jax")
 FOREIGN = ("torch_xla", "jax")
 _BACKENDS = {"tpu-compile": "tpu", "inductor": "inductor"}
 
@@ -27,6 +28,8 @@ def prepare(workload: str, engine: str) -> Step:
         from benchmarks.jax_step import JaxStep
 
         return JaxStep(task)
+    if engine == "tpu-one-graph":
+        return graph_step(task)
     return training(task, device, _BACKENDS.get(engine), compile_optimizer=engine == "tpu-compile-step")
 
 

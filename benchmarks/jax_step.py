@@ -9,19 +9,34 @@ import torchax
 from torchax import interop
 
 from benchmarks import workloads
-
-# torch.optim.AdamW's defaults.
-_BETAS = (0.9, 0.999)
-_EPSILON = 1e-8
-_WEIGHT_DECAY = 0.01
+from benchmarks.workloads import BETAS, EPSILON, WEIGHT_DECAY
 
 Arrays = dict[str, jax.Array]
+
+
+class _MaxPool(torch.nn.Module):
+    """torchax 0.0.13 cannot differentiate its own under JAX 0.10."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__()
+        self.window = (1, 1, pool.kernel_size, pool.kernel_size)
+        self.strides = (1, 1, pool.stride, pool.stride)
+        self.padding = [(0, 0)] * 2 + [(pool.padding, pool.padding)] * 2
+
+    def forward(self, images: torch.Tensor) -> Any:
+        maxima = jax.lax.reduce_window(
+            interop.jax_view(images), -jnp.inf, jax.lax.max, self.window, self.strides, self.padding
+        )
+        return interop.torch_view(maxima)
 
 
 class _WithLoss(torch.nn.Module):
     def __init__(self, task: workloads.Task) -> None:
         super().__init__()
         self.model = task.model.train()
+        for name, module in list(self.model.named_modules()):
+            if isinstance(module, torch.nn.MaxPool2d):
+                self.model.set_submodule(name, _MaxPool(module))
         self.loss = task.loss
 
     def forward(self, *batch: torch.Tensor) -> torch.Tensor:
@@ -36,7 +51,7 @@ class JaxStep:
     def __init__(self, task: workloads.Task) -> None:
         self._module = _WithLoss(task)
         weights = {name: _array(tensor) for name, tensor in self._module.named_parameters()}
-        moments = [{name: jnp.zeros_like(weight) for name, weight in weights.items()} for _ in _BETAS]
+        moments = [{name: jnp.zeros_like(weight) for name, weight in weights.items()} for _ in BETAS]
         self._state: Any = (weights, *moments, jnp.float32(0))
         self._constants = {name: _array(one) for name, one in self._module.named_buffers()}, [*map(_array, task.batch)]
         torchax.enable_globally()
@@ -59,9 +74,9 @@ class JaxStep:
         count += 1
         rate = workloads.LEARNING_RATE
         for name, gradient in gradients.items():
-            firsts[name] = _BETAS[0] * firsts[name] + (1 - _BETAS[0]) * gradient
-            seconds[name] = _BETAS[1] * seconds[name] + (1 - _BETAS[1]) * gradient * gradient
-            spread = jnp.sqrt(seconds[name] / (1 - _BETAS[1] ** count)) + _EPSILON
-            direction = firsts[name] / (1 - _BETAS[0] ** count) / spread
-            weights[name] = weights[name] * (1 - rate * _WEIGHT_DECAY) - rate * direction
+            firsts[name] = BETAS[0] * firsts[name] + (1 - BETAS[0]) * gradient
+            seconds[name] = BETAS[1] * seconds[name] + (1 - BETAS[1]) * gradient * gradient
+            spread = jnp.sqrt(seconds[name] / (1 - BETAS[1] ** count)) + EPSILON
+            direction = firsts[name] / (1 - BETAS[0] ** count) / spread
+            weights[name] = weights[name] * (1 - rate * WEIGHT_DECAY) - rate * direction
         return (weights, firsts, seconds, count), loss

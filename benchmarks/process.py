@@ -17,8 +17,8 @@ PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 class Worker:
     """An engine in a process of its own, with empty compilation caches."""
 
-    def __init__(self, workload: str, engine: str) -> None:
-        python = PEERS_PYTHON if engine in engines.FOREIGN else Path(sys.executable)
+    def __init__(self, workload: str, engine: str, beside_peers: bool = False) -> None:
+        python = PEERS_PYTHON if beside_peers or engine in engines.FOREIGN else Path(sys.executable)
         if not python.exists():
             raise SystemExit(f"the engine {engine} needs {python}; run `make bench-peers`")
         self._name = f"{workload} on {engine}"

@@ -7,19 +7,19 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import engines, workloads
 from benchmarks.process import Worker
 
 _WARM_UP_STEPS = 3
 _TURN_SECONDS = 0.3
 # For the last engine's threads to stop spinning.
 _PAUSE_SECONDS = 0.05
-_TRAINING_ONLY = ("jax", "torch_xla", "tpu-compile-step", "inductor")
+_TRAINING_ONLY = ("jax", "tpu-one-graph", "torch_xla", "tpu-compile-step", "inductor")
 
 
 def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[dict[str, Any]]:
     decodes = workload in workloads.DECODING
-    left_out = _TRAINING_ONLY if decodes else ("jax",) if workload in workloads.BEYOND_TORCHAX else ()
+    left_out = _TRAINING_ONLY if decodes else ("tpu-one-graph",) if workload in workloads.BEYOND_ONE_GRAPH else ()
     names = [name for name in engine_names if name not in left_out]
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(workload, name)) for name in names}
@@ -30,6 +30,9 @@ def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[
                 later[name] += _turn(workers[name])
     unit = 1000 / (workloads.NEW_TOKENS if decodes else 1)
     times = {name: [step["seconds"] * unit for step in later[name]] for name in names}
+    expected = dict.fromkeys(names, first[names[0]][-1]["result"])
+    if peers := [name for name in names if name in engines.FOREIGN]:
+        expected |= dict.fromkeys(peers, _result_beside_peers(workload))
     for name in names:
         low, median, high = statistics.quantiles(times[name], n=4, method="inclusive")
         yield {
@@ -40,8 +43,14 @@ def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[
             "ratio": round(median / statistics.median(times[names[0]]), 2),
             "first steps s": round(sum(step["seconds"] for step in first[name]), 1),
             "peak MB": later[name][-1]["peak_mb"],
-            "agrees": _agree(first[name][-1]["result"], first[names[0]][-1]["result"]),
+            "agrees": _agree(first[name][-1]["result"], expected[name]),
         }
+
+
+def _result_beside_peers(workload: str) -> Any:
+    """CPU eager's, under the peers' versions of the libraries, which draw other weights from the same seed."""
+    with Worker(workload, "cpu", beside_peers=True) as worker:
+        return [worker.ask("step") for _ in range(_WARM_UP_STEPS)][-1]["result"]
 
 
 def _turn(worker: Worker) -> list[dict[str, Any]]:

@@ -5,8 +5,14 @@ import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 from benchmarks import engines
+
+
+def _resident_mb() -> int:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() // 2**20
 
 
 def main(workload: str, engine: str) -> None:
@@ -20,6 +26,7 @@ def main(workload: str, engine: str) -> None:
             began = time.perf_counter()
             answer = {"result": step(), "seconds": time.perf_counter() - began}
             answer["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+            answer["resident_mb"] = _resident_mb()
         elif request == "program\n":
             answer = {"stablehlo": step.stablehlo()}  # type: ignore[attr-defined]
         print(json.dumps(answer), file=answers, flush=True)

@@ -14,6 +14,10 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three most important ideas in computer architecture are"
 NEW_TOKENS = 32
 LEARNING_RATE = 1e-4
+# torch.optim.AdamW's defaults, for the steps that spell it out.
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
+WEIGHT_DECAY = 0.01
 
 
 class Task(NamedTuple):
@@ -84,8 +88,8 @@ def resnet18() -> Task:
 
 
 TRAINING: dict[str, Callable[[], Task]] = {"mlp": mlp, "gpt2": gpt2, "qwen3": qwen3, "resnet18": resnet18}
-# torchax 0.0.13 cannot differentiate its own max pool under JAX 0.10.
-BEYOND_TORCHAX = ("resnet18",)
+# torch.func refuses running statistics.
+BEYOND_ONE_GRAPH = ("resnet18",)
 DECODING = ("decode-static", "decode")
 
 

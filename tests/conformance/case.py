@@ -24,10 +24,13 @@ class Case:
     kwargs: dict
     # Maps (result, *args, **kwargs) to what all right results have in common. None means that just one is right.
     invariants: Callable | None = None
+    # Arguments of the harness's own, which go before the sample's and are placed like them.
+    leading: tuple = ()
 
     def run(self, device, *, in_double=False):
         """Calls the function on fresh copies of the arguments."""
-        args, kwargs = tree_map(_Placer(device, in_double), (self.args, self.kwargs), is_leaf=_is_packed)
+        arguments = (*self.leading, *self.args), self.kwargs
+        args, kwargs = tree_map(_Placer(device, in_double), arguments, is_leaf=_is_packed)
         return self.function(*args, **kwargs)
 
     def essence(self, result):

@@ -104,10 +104,12 @@ class OpEntry(Entry):
         placed = {"device": "cpu"} if self.info.name in ("arange", "linspace", "logspace") else {}
         return Case(number, function, args, placed | sample.kwargs, **options)
 
-    def _with_facts(self, number, sample, function):
+    def _with_facts(self, number, sample, function, leading=()):
         """For a function that returns the op's result and some facts about the call."""
         of_result = INVARIANTS.get(self.name, lambda result, /, *args, **kwargs: result)
-        return self._case(number, sample, function, invariants=lambda r, /, *a, **k: (of_result(r[0], *a, **k), r[1]))
+        return self._case(
+            number, sample, function, invariants=lambda r, /, *a, **k: (of_result(r[0], *a, **k), r[1]), leading=leading
+        )
 
     def calls(self, dtype):
         for number, sample in self._samples(dtype):
@@ -155,14 +157,14 @@ class OpEntry(Entry):
                     yield self._with_facts(number, sample, written)
 
     def out(self, dtype):
-        def written(like, resizes, *args, **kwargs):
+        def written(like, resizes, dtypes, *args, **kwargs):
             devices = [x.device for x in _tensors_in((args, kwargs))]
             device = kwargs.get("device", devices[0] if devices else "cpu")
 
-            def blank(y):
-                return torch.full([0] if resizes else y.shape, 1, dtype=y.dtype).to(device)
+            def blank(y, dtype):
+                return torch.full([0] if resizes else y.shape, 1, dtype=dtype).to(device)
 
-            out = blank(like) if isinstance(like, torch.Tensor) else tuple(map(blank, like))
+            out = blank(like, *dtypes) if isinstance(like, torch.Tensor) else tuple(map(blank, like, dtypes))
             result = self.info.op(*args, **kwargs, out=out)
             return out, all(a is b for a, b in zip(_tensors_in(result), _tensors_in(out), strict=False))
 
@@ -171,7 +173,9 @@ class OpEntry(Entry):
                 # The CPU cannot run every sample.
                 with contextlib.suppress(Exception):
                     like = self._case(number, sample, self.info.op).run("cpu")
-                    yield self._with_facts(number, sample, functools.partial(written, like, number % 2 == 1))
+                    # As arguments they are widened with the rest for the reference in float64.
+                    dtypes = [y.dtype for y in _tensors_in(like)]
+                    yield self._with_facts(number, sample, functools.partial(written, like, number % 2 == 1), (dtypes,))
 
     def errors(self, _):
         if self.info.error_inputs_func:
