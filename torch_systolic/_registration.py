@@ -33,7 +33,7 @@ def register() -> None:
         _explain_taken_slot("another backend")
         return
 
-    from torch_systolic import _events, _habits, _process_group, _startup, tpu
+    from torch_systolic import _events, _patches, _process_group, _serialization, _startup, tpu
     from torch_systolic._compile import routing
     from torch_systolic._explain import history
 
@@ -42,9 +42,10 @@ def register() -> None:
     torch._register_device_module(DEVICE, tpu)
     generate_methods_for_privateuse1_backend(for_storage=True)
     _events.install(history.note)
-    _habits.install()
+    _serialization.install()
     routing.install()
     _process_group.install()
+    _patches.install()
 
 
 def _load_native_module() -> ModuleType:

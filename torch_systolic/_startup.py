@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from torch_systolic import _C, _cache, _environment, _origins, _platform
+from torch_systolic import _C, _cache, _environment, _origins, _patches, _platform
 from torch_systolic._explain import report
 from torch_systolic.tpu import _modes
 
@@ -27,6 +27,7 @@ def start() -> None:
             _C.start(plugin.path, plugin.client_options)
         atexit.register(_C.finish_launches)
         _cache.start(cache)
+        _patches.install()
         if explains:
             report.explain_on_stderr()
         if _environment.text("TORCH_TPU_DUMP"):

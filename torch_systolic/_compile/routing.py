@@ -1,19 +1,26 @@
 """Makes plain `torch.compile` choose its backend by device, without importing Dynamo before the program does."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
-
-from torch_systolic._imports import when_imported
-from torch_systolic._versions import divert_from_inductor
+import wrapt
 
 
 def install() -> None:
-    when_imported(
-        "torch._dynamo.backends.registry",
-        lambda registry: divert_from_inductor(registry, tpu_or_inductor, _uses_device),
-    )
+    wrapt.register_post_import_hook(_become_default, "torch._dynamo.backends.registry")
+
+
+def has_choice_of_default(registry: ModuleType) -> bool:
+    """False before PyTorch 2.13, which `_patches.inductor` serves."""
+    return hasattr(registry, "set_default_backend")
+
+
+def _become_default(registry: ModuleType) -> None:
+    # A default that the program has chosen stays.
+    if has_choice_of_default(registry) and registry.get_default_backend() == "inductor":
+        registry.set_default_backend(tpu_or_inductor)
 
 
 def tpu_or_inductor(
@@ -23,7 +30,7 @@ def tpu_or_inductor(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The backend "tpu" for a graph that has a tensor on the device, and Inductor for any other."""
-    if _uses_device(graph, example_inputs):
+    if uses_device(graph, example_inputs):
         from torch_systolic._compile.backend import tpu
 
         return tpu(graph, example_inputs, mode=mode, options=options)
@@ -31,6 +38,6 @@ def tpu_or_inductor(
     return compiled
 
 
-def _uses_device(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
+def uses_device(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
     values = [example_inputs, [node.meta.get("example_value") for node in graph.graph.nodes]]
     return any(isinstance(x, torch.Tensor) and x.device.type == "tpu" for x in torch.utils._pytree.tree_leaves(values))

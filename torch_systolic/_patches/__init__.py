@@ -1,0 +1,47 @@
+"""Changes to other packages whose lists of devices are closed. docs/patches.md describes each.
+
+A patch is a module with a function `apply`, which is given the library's module once the program has imported it. It
+looks up all that it needs before it changes anything, so an exception leaves the library as it was.
+"""
+
+import functools
+import importlib
+import sys
+import warnings
+from types import ModuleType
+
+import wrapt
+
+# Each patch, and the module that it waits for.
+TARGETS = {
+    "accelerate": "accelerate.state",
+    "inductor": "torch._dynamo.backends.registry",
+    "printing": "torch._tensor_str",
+    "safetensors": "safetensors",
+    "transformers": "transformers.trainer",
+}
+
+_waiting = dict(TARGETS)
+
+
+def install() -> None:
+    """Called by `import torch` and again when the device starts.
+
+    A module that is itself importing torch is half made and past any hook, so its patch waits for the second call.
+    """
+    for name, target in list(_waiting.items()):
+        spec = getattr(sys.modules.get(target), "__spec__", None)
+        if not getattr(spec, "_initializing", False):
+            del _waiting[name]
+            wrapt.register_post_import_hook(functools.partial(apply, name), target)
+
+
+def apply(name: str, library: ModuleType) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{name}").apply(library)
+    except Exception as error:  # noqa: BLE001  (an exception here would make the library's import fail)
+        warnings.warn(
+            f"torch-systolic's {name} patch does not fit this release of {library.__name__.partition('.')[0]} and is "
+            f"left out ({type(error).__name__}: {error}). Only the tpu device is affected; try a newer torch-systolic",
+            stacklevel=1,
+        )

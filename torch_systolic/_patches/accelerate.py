@@ -1,0 +1,31 @@
+"""Adds the device to Accelerate's closed list. On any other, its ranks would each train alone, with no warning."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_systolic._process_group import NAME
+
+
+def apply(state: ModuleType) -> None:
+    if not torch.distributed.is_available() or hasattr(state.DistributedType, "MULTI_TPU"):
+        return
+    backends = sys.modules["accelerate.utils.constants"].TORCH_DISTRIBUTED_BACKENDS
+    if "tpu" in backends:
+        return
+    # Its name for plain DDP, whose only tie to CUDA is the choice of device.
+    plain_ddp = state.DistributedType.MULTI_GPU
+    set_device = state.PartialState.set_device
+
+    @functools.wraps(set_device)
+    def set_device_or_tpu(self: Any) -> None:
+        if self.device is None and self.backend in (NAME, "tpu"):
+            self.device = torch.device("tpu", torch.accelerator.current_device_index())
+        set_device(self)
+
+    state.DistributedType._value2member_map_["MULTI_TPU"] = plain_ddp
+    backends["tpu"] = NAME
+    state.PartialState.set_device = set_device_or_tpu
