@@ -162,7 +162,8 @@ Value padded_convolution(const Site& site) {
     how.window.sizes[i] = filter.size(axes.kernel[i + 2]);
     fit_windows(how.window, i, input.size(axes.input[i + 2]), site.geometry.capacity(positions));
   }
-  return site.geometry.settled(convolution(input, filter, how, in.choice<Precision>()), shape, axes.output.from(2));
+  return site.geometry.settled(convolution(input, filter, how, in.choice<Precision>(), site.dtype()), shape,
+                               axes.output.from(2));
 }
 
 Results padded_reduce_many(const Site& site) {

@@ -81,7 +81,7 @@ class Convolver {
   }
 
   Value times(const Value& a, int64_t a_axis, const Value& b, int64_t b_axis) const {
-    return dot(a, b, {{a_axis}, {b_axis}}, precision_, dtype_);
+    return dot(a.to(dtype_), b.to(dtype_), {{a_axis}, {b_axis}}, precision_);
   }
 
   // From [feature, spatial..., batch].

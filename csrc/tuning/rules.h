@@ -10,9 +10,15 @@ namespace systolic::tuning {
 
 inline AttributeReader attributes_of(const Value& node) { return AttributeReader(node.node()->attributes); }
 
+// The same primitive on other inputs.
+inline Value with_inputs(const Value& node, const Values& inputs) {
+  return make_node(node.op(), node.type(), inputs, node.node()->attributes);
+}
+
 Value one_hot_sum_as_pick(const Value& node);
 
 // For the CPU plugin.
+Value product_of_wide_operands(const Value& node);
 Value convolution_as_product(const Value& node);
 Value column_sums_by_eighths(const Value& node);
 Value extreme_by_halves(const Value& node);

@@ -8,7 +8,8 @@ namespace systolic::tuning {
 std::shared_ptr<const Program> tuned(const Program& program, Platform platform) {
   std::vector<Rule> rules{one_hot_sum_as_pick};
   if (platform == Platform::cpu)
-    rules.insert(rules.end(), {convolution_as_product, column_sums_by_eighths, extreme_by_halves, sine_computed_once});
+    rules.insert(rules.end(), {convolution_as_product, product_of_wide_operands, column_sums_by_eighths,
+                               extreme_by_halves, sine_computed_once});
   if (platform == Platform::tpu) rules.push_back(random_bits_by_element);
   return rewrite(program, rules);
 }
