@@ -81,7 +81,7 @@ distributed: build $(VENV)/.group-test
 	pytest tests/distributed -m distributed
 
 conformance: build $(VENV)/.group-test
-	python -m tests.conformance --dtypes all --checks all --jobs $(JOBS) --docs
+	python -m tests.conformance --quick --dtypes all --checks all --jobs $(JOBS) --docs
 
 gate: build $(VENV)/.group-test
 	python -m tests.tpu.gate --max-samples 24

@@ -15,9 +15,6 @@ if not os.environ.get("TORCH_TPU_CACHE_DIR"):
     os.environ["TORCH_TPU_CACHE_DIR"] = tempfile.mkdtemp(prefix="systolic-tests-")
     atexit.register(shutil.rmtree, os.environ["TORCH_TPU_CACHE_DIR"], ignore_errors=True)
 
-# Small programs spend their time in LLVM. These flags leave XLA's own passes as they are.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
-
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -40,6 +40,11 @@ def assert_matches_cpu(function, *inputs, grad=False, fallback=False, **toleranc
         actual = tree_map_only(torch.Tensor, torch.Tensor.cpu, actual)
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     assert bool(counts["fallbacks"]) == fallback, counts["fallbacks"]
+    assert counts["executions"] > 0 or fallback or not _has_elements(actual[0]), "the device ran nothing"
+
+
+def _has_elements(results):
+    return any(isinstance(y, torch.Tensor) and y.numel() > 0 for y in tree_leaves(results))
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def _parser():
     add("--docs", action="store_true", help="afterwards, write docs/ops.md from the results file")
     add("--strides", action="store_true", help="also print results whose strides are not the CPU's")
     add("--verbose", "-v", action="store_true", help="print several failing samples for each check")
-    add("--optimised", action="store_true", help="compile as a user's program does, which is slower")
+    add("--quick", action="store_true", help="turn off LLVM's optimiser, the fusion emitters and size buckets")
     add("--results", type=pathlib.Path, default=ROOT / "build/conformance.jsonl", help="the results file")
     add("--jobs", "-j", type=int, default=1, help="worker processes")
     add("--timeout", type=float, default=900, help="seconds after which one check of one entry counts as hung")
@@ -107,7 +107,7 @@ def _print(result, options):
 
 def main():
     options = _parser().parse_args()
-    if not options.optimised:
+    if options.quick:
         os.environ["XLA_FLAGS"] = f"{QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
         # Samples of one op differ in their sizes, which would be taken for a loop whose sizes keep changing.
         os.environ["TORCH_TPU_SIZE_BUCKETS"] = "0"

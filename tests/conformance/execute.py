@@ -98,10 +98,11 @@ def _run_together(trials):
     try:
         recorded = [trial.record() for trial in trials]
         return [trial.judge(result) for trial, result in zip(trials, _on_host(recorded), strict=True)]
-    except Exception:
-        recorded = None
+    except Exception as error:
+        recorded, together = None, f"only when run with other samples, {_describe(error)}"
     _settle()
-    return [trial.run_alone() for trial in trials]
+    alone = [trial.run_alone() for trial in trials]
+    return alone if any(alone) else [together] * len(trials)
 
 
 def _check_results(cases, result):

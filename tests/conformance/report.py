@@ -31,8 +31,8 @@ tried agrees with the CPU and no op went through the CPU fallback. The tables sh
 is missing from them was not. The last column says how many entries were tried on only a seeded choice of their samples,
 and on how many.
 
-To compile quickly, the run turns off LLVM's optimisations, XLA's fusion emitters and [size buckets](shapes.md).
-`--optimised` compiles as a user's program does. CI runs a seeded slice, and fails if a known failure passes.
+To compile quickly, the whole run passes `--quick`, which turns off LLVM's optimisations, XLA's fusion emitters and
+[size buckets](shapes.md). CI runs a seeded slice with the settings that users get, and fails if a known failure passes.
 """
 
 METHOD = """\

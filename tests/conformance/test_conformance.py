@@ -21,4 +21,4 @@ def test_a_seeded_slice_agrees_with_the_cpu(tmp_path):
 
 
 def test_known_failures_still_fail(tmp_path):
-    assert_as_expected(tmp_path, "--known", "--dtypes", "all", "--checks", "values,edges,errors")
+    assert_as_expected(tmp_path, "--known", "--quick", "--dtypes", "all", "--checks", "values,edges,errors")

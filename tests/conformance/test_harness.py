@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.conformance.case import Case
 from tests.conformance.compare import distribution_mismatch, mismatch
 from tests.conformance.results import Result, Store, Task
 from tests.conformance.workers import run_in_workers
+from tests.support import run_python
 
 X = torch.tensor([1.0, 2.0, float("nan")])
 
@@ -64,3 +66,16 @@ def test_results_survive_a_run_that_was_killed(tmp_path):
     path.write_text(path.read_text() + '\n{"entry": "su')
     Store(path).add(Result("add", "float32", "values", samples=2))
     assert [result.outcome for result in Store(path).results.values()] == ["native"]
+
+
+def test_an_exception_that_only_a_batch_raises_is_reported():
+    code = """
+        from types import SimpleNamespace
+        from tests.conformance.execute import _run_together
+
+        def record():
+            raise RuntimeError("too much at once")
+
+        print(*_run_together([SimpleNamespace(record=record, run_alone=lambda: None)]))
+    """
+    assert "RuntimeError: too much at once" in run_python(code, PYTHONPATH=str(Path(__file__).parents[2])).stdout
