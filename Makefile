@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 TORCH := $(shell sed -n 's/^requires = .*"\(torch==[0-9.]*\)".*/\1/p' pyproject.toml)+cpu
+LIBTPU := $(shell sed -n 's/^tpu = \["\(.*\)"\]/\1/p' pyproject.toml)
 # release, debug, asan or tsan.
 PRESET ?= release
 BUILD := build/$(PRESET)
@@ -21,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test lint format models distributed conformance gate bench bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test lint format models distributed conformance gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -34,6 +35,13 @@ $(VENV)/.torch:
 .PRECIOUS: $(VENV)/.group-%
 $(VENV)/.group-%: pyproject.toml $(VENV)/.torch
 	$(PIP) install --group $*
+	touch $@
+
+# Only `gate` and `bench-compiler` need it. They name it first, so that they fail before the long build.
+$(VENV)/.libtpu: pyproject.toml $(VENV)/.torch
+	@$(PIP) install "$(LIBTPU)" || { \
+	  echo "This target needs the TPU compiler, and pip could not install $(LIBTPU). Nothing was checked." >&2; \
+	  echo "Its wheels are for Linux on x86-64. 'make test' does without it." >&2; exit 1; }
 	touch $@
 
 # Installs the entry points and the checkout's path. CMake builds the libraries into the checkout.
@@ -75,15 +83,16 @@ test: build-tests
 models: build $(VENV)/.group-test
 	@# timm requires torchvision, which does not load beside a CPU build of PyTorch.
 	$(PIP) install --no-deps "timm>=1.0.32,<1.1"
-	pytest -m models
+	pytest -m "models and not libtpu"
 
 distributed: build $(VENV)/.group-test
-	pytest tests/distributed -m distributed
+	pytest tests/distributed -m "distributed and not libtpu"
 
 conformance: build $(VENV)/.group-test
 	python -m tests.conformance --quick --dtypes all --checks all --jobs $(JOBS) --docs
 
-gate: build $(VENV)/.group-test
+gate: $(VENV)/.libtpu build $(VENV)/.group-test
+	pytest -m libtpu --numprocesses $(JOBS) --dist worksteal
 	python -m tests.tpu.gate --max-samples 24
 	python -m tests.tpu.gate_workloads
 
@@ -91,6 +100,9 @@ bench: build $(VENV)/.group-test
 	python -m benchmarks wall $(if $(wildcard .venv-peers),--engines cpu tpu torch_xla jax)
 	python -m benchmarks memory
 	python -m benchmarks host
+	@echo "The TPU compiler's estimates are left out; 'make bench-compiler' prints them."
+
+bench-compiler: $(VENV)/.libtpu build $(VENV)/.group-test
 	python -m benchmarks ops
 	python -m benchmarks chip $(if $(wildcard .venv-peers),--jax)
 
@@ -131,7 +143,7 @@ lint: build-tests $(VENV)/.group-lint
 	@# The glue is checked in the parts that it is compiled in.
 	sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v /csrc/torch/ | sort \
 	  | xargs --delimiter='\n' --max-procs $(JOBS) --max-args 1 clang-tidy --quiet -p $(BUILD)
-	clang-tidy --quiet tests/tpu/strict_plugin.cc -- -std=c++20 -Icsrc \
+	clang-tidy --quiet tests/tpu/strict_*.cc -- -std=c++20 -Icsrc \
 	  -isystem $(VENV)/lib/python*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
 format: $(VENV)/.group-lint

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import chip, engines, host, lowerings, memory, wall, workloads
+from torch_systolic.plan import MissingLibtpuError
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:
@@ -87,4 +88,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except MissingLibtpuError as error:
+        sys.exit(f"these figures come from the TPU compiler, and {error}")

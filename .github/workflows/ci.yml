@@ -18,3 +18,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  # The only job that installs libtpu, the TPU compiler.
+  gate:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make gate

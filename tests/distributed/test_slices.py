@@ -1,4 +1,4 @@
-"""libtpu compiles the collectives for whole slices. They are recorded as rank 0's, with no peers."""
+"""The collectives compile for whole slices. They are recorded as rank 0's, with no peers."""
 
 import collections
 import contextlib
@@ -15,7 +15,6 @@ from torch_systolic.distributed import Traffic, as_rank_zero, traffic_of
 from torch_systolic.plan import Compiler
 from torch_systolic.plan._dry import dry_run
 
-pytest.importorskip("libtpu")
 slices = pytest.mark.parametrize(("tpu", "size"), [("v6e:2x4", 8), ("v6e:16x16", 256)])
 
 
@@ -58,7 +57,7 @@ def test_rank_zero_hears_itself_from_every_peer():
 
 
 @slices
-def test_every_collective_compiles_for_every_dtype(tpu, size):
+def test_every_collective_compiles_for_every_dtype(either_compiler, tpu, size):
     dtypes = [getattr(torch, name) for name in f"float32,int32,{collectives.DTYPES}".split(",")]
     with rehearsed(size) as programs:
         group, options = dist.group.WORLD, dist.AllreduceCoalescedOptions()
@@ -87,7 +86,7 @@ def test_every_collective_compiles_for_every_dtype(tpu, size):
 @pytest.mark.distributed
 @slices
 @pytest.mark.parametrize("way", ["ddp", "fsdp", "fsdp_tp"])
-def test_fused_training_steps_compile(monkeypatch, tpu, size, way):
+def test_fused_training_steps_compile(either_compiler, monkeypatch, tpu, size, way):
     monkeypatch.setattr(sys, "path", [str(launch.ROOT / "examples/distributed"), *sys.path])
     from tests.distributed import training
 

@@ -13,13 +13,23 @@ SHOWS = {
     "recompiles": r"went from f32\[8,23\] to f32\[8,24\].*ops instead of",
     "compile": r"at most 0\.00000.*First process: 1 compiled, 0 loaded\n- Second process: 0 compiled, 1 loaded",
     "precision": r"float32 \| \de-07.*bfloat16 \| \de-03.*float32 \| 1\.0200.*bfloat16 \| 1\.0000",
-    "plan": r"!\[0\.5 billion parameters: fits\]",
+    "plan": r"!\[0\.5 billion parameters: not compiled\].*libtpu is not installed",
     "parallel": r"In 10 steps on 2 ranks, the loss went from 4\.\d+ to [0-2]\.",
 }
 
 
-@pytest.mark.parametrize("notebook", sorted(launch.ROOT.glob("docs/guide/*.py")), ids=lambda path: path.stem)
-def test_notebook(notebook):
+def page_of(notebook, **environment):
     page = Path("page.md").absolute()
-    launch.Python("docs/site/render.py", notebook, page).output()
-    assert re.search(SHOWS[notebook.stem], page.read_text(), re.DOTALL), page.read_text()
+    launch.Python("docs/site/render.py", notebook, page, **environment).output()
+    return page.read_text()
+
+
+@pytest.mark.parametrize("notebook", sorted(launch.ROOT.glob("docs/guide/*.py")), ids=lambda path: path.stem)
+def test_notebook_without_libtpu(notebook):
+    page = page_of(notebook, TPU_LIBRARY_PATH="absent.so")
+    assert re.search(SHOWS[notebook.stem], page, re.DOTALL), page
+
+
+def test_the_planning_notebook_shows_a_compilers_report(either_compiler):
+    page = page_of("docs/guide/plan.py")
+    assert re.search(r"!\[0\.5 billion parameters: fits\].*```text\nDry plan for v5e\nFits", page, re.DOTALL), page

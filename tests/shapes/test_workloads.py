@@ -230,7 +230,7 @@ def test_sizes_that_settle_are_no_longer_padded():
     assert "tensor<100x3xf32>" in programs[0]
 
 
-def test_padded_programs_are_explained_and_kept_on_disk_and_compile_for_a_tpu(tmp_path):
+def test_padded_programs_are_explained_and_kept_on_disk_and_pass_the_gate(either_compiler, tmp_path):
     code = """
         import torch
         with torch.tpu.explain() as report:

@@ -1,32 +1,4 @@
-import os
-import pathlib
-import subprocess
-
 import pytest
-
-from torch_systolic import _libtpu
-
-ROOT = pathlib.Path(__file__).parents[2]
-CPU_PLUGIN = pathlib.Path(_libtpu.file_in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"))
-
-
-@pytest.fixture(scope="session")
-def build_library(tmp_path_factory):
-    def build(source):
-        library = tmp_path_factory.mktemp("library") / "library.so"
-        includes = f"-I{ROOT / 'csrc'}", f"-isystem{CPU_PLUGIN.parent / 'include'}"
-        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", *includes, source, "-o", library]
-        subprocess.run([*command, "-ldl"], check=True)
-        return str(library)
-
-    return build
-
-
-@pytest.fixture(scope="session")
-def strict_libtpu(build_library):
-    """The variables that put the strict plugin in libtpu's place."""
-    plugin = build_library(ROOT / "tests/tpu/strict_plugin.cc")
-    return {"TPU_LIBRARY_PATH": plugin, "STRICT_INNER": str(CPU_PLUGIN), "TORCH_TPU_PLATFORM": ""}
 
 
 @pytest.fixture
@@ -51,11 +23,3 @@ def make_host(tmp_path):
         return root
 
     return make
-
-
-@pytest.fixture(scope="session")
-def libtpu():
-    try:
-        return _libtpu.library_path()
-    except _libtpu.MissingLibtpuError as error:
-        pytest.skip(str(error))

@@ -4,6 +4,8 @@
 //   - memory is tiled, so it runs out sooner than sizes suggest;
 //   - a program may take no more than 2000 arguments unless they are tupled.
 // STRICT_INNER is the CPU plugin's path and STRICT_BYTES the memory. With STRICT_FAILURE, no client can be made.
+#include "strict_plugin.h"
+
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -20,19 +22,10 @@
 
 #include "pjrt/profiler_api.h"
 
+namespace strict {
 namespace {
 
 using namespace systolic::pjrt;
-
-const PJRT_Api* inner;
-std::recursive_mutex mutex;
-#define LOCKED const std::scoped_lock lock(mutex)
-#define INNER(function, ...)                                        \
-  [&] {                                                             \
-    function##_Args call{.struct_size = sizeof(call), __VA_ARGS__}; \
-    if (inner->function(&call) != nullptr) std::abort();            \
-    return call;                                                    \
-  }()
 
 struct Failure {
   PJRT_Error_Code code;
@@ -46,14 +39,6 @@ auto& transfers = *new std::map<PJRT_Event*, std::unique_ptr<Transfer>>;
 auto& buffer_bytes = *new std::map<PJRT_Buffer*, int64_t>;
 int64_t in_use = 0;
 int64_t peak = 0;
-
-PJRT_Error* failure(PJRT_Error_Code code, const std::string& message) {
-  LOCKED;
-  auto made = std::make_unique<Failure>(code, message);
-  auto* handle = reinterpret_cast<PJRT_Error*>(made.get());
-  failures[handle] = std::move(made);
-  return handle;
-}
 
 PJRT_Event* late(std::function<void()> finish) {
   LOCKED;
@@ -246,23 +231,9 @@ void serve_buffers(PJRT_Api& api) {
   };
 }
 
-// Whether the options set parameter_is_tupled_arguments, their field 2. Keys and sizes are varints.
+// Whether the options set parameter_is_tupled_arguments, their field 2.
 bool is_tupled(std::string_view options) {
-  const auto varint = [&] {
-    uint64_t value = 0;
-    for (int shift = 0, more = 1; more != 0; shift += 7, options.remove_prefix(1)) {
-      value |= static_cast<uint64_t>(options[0] & 0x7f) << shift;
-      more = options[0] & 0x80;
-    }
-    return value;
-  };
-  while (!options.empty()) {
-    const uint64_t key = varint();
-    const uint64_t value = varint();
-    if (key == 2 << 3) return value != 0;
-    if ((key & 7) == 2) options.remove_prefix(value);
-  }
-  return false;
+  return std::ranges::any_of(fields_of(options), [](const Field& field) { return field.number == 2 && field.integer; });
 }
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
@@ -326,6 +297,14 @@ ProfilerExtension extension{{sizeof(ProfilerExtension), PJRT_Extension_Type_Prof
 
 }  // namespace
 
+PJRT_Error* failure(PJRT_Error_Code code, const std::string& message) {
+  LOCKED;
+  auto made = std::make_unique<Failure>(code, message);
+  auto* handle = reinterpret_cast<PJRT_Error*>(made.get());
+  failures[handle] = std::move(made);
+  return handle;
+}
+
 extern "C" const PJRT_Api* GetPjrtApi() {
   void* library = dlopen(std::getenv("STRICT_INNER"), RTLD_LAZY | RTLD_LOCAL);
   inner = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"))();
@@ -335,5 +314,8 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   serve_errors_and_events(api);
   serve_buffers(api);
   serve_client(api);
+  serve_compiler(api);
   return &api;
 }
+
+}  // namespace strict

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import run_python
 
-pytestmark = pytest.mark.usefixtures("libtpu")
+pytestmark = pytest.mark.usefixtures("either_compiler")
 
 
 def gate(options):
@@ -15,7 +15,7 @@ def gate(options):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def test_a_slice_of_the_conformance_suite_compiles_for_v6e():
+def test_a_slice_of_the_conformance_suite_passes_the_gate():
     child = gate("--slice 60 --max-samples 8")
     assert child.returncode == 0, child.stdout + child.stderr
     assert int(child.stdout.split()[-2]) > 50

@@ -1,4 +1,4 @@
-"""`systolic plan`, with the real TPU compiler."""
+"""`systolic plan`. What rests on the TPU compiler's own figures is marked `libtpu`."""
 
 import html.parser
 import json
@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch_systolic import cli
 from torch_systolic.plan import UnknownTpuError, plan
 from torch_systolic.plan._targets import find_target
-
-pytestmark = pytest.mark.usefixtures("libtpu")
 
 GIB = 2**30
 
@@ -34,7 +32,7 @@ def systolic_plan(tmp_path):
     return run
 
 
-def test_a_plan_computes_as_usual_and_prices_each_program():
+def test_a_plan_computes_as_usual_and_prices_each_program(either_compiler):
     a, b = torch.randn(1024, 2048), torch.randn(2048, 512)
     with plan("v6e-1") as planned:
         x, y = a.to("tpu"), b.to("tpu")
@@ -43,22 +41,38 @@ def test_a_plan_computes_as_usual_and_prices_each_program():
         line = here(1)
     torch.testing.assert_close(product, a @ b, atol=1e-3, rtol=1e-4)
     [program] = planned.report.programs
-    assert (program.runs, program.flops, program.bound, program.place) == (3, 2 * 1024 * 2048 * 512, "compute", line)
+    assert (program.runs, program.flops, program.place) == (3, 2 * 1024 * 2048 * 512, line)
     assert program.argument_bytes == a.nbytes + b.nbytes
     assert program.peak_bytes - program.resident_bytes == a.nbytes + b.nbytes + product.nbytes
-    # Full precision takes six passes, and nothing is faster than the chip's peak.
-    assert 1 <= program.estimated_seconds / (6 * program.flops / planned.report.tpu.bfloat16_flops) < 3
     assert (program.fusions[0].op, program.fusions[0].place) == ("mm", line)
     assert [(one.kind, one.count, one.place) for one in planned.report.hazards] == [("host read", 3, line)]
 
 
+@pytest.mark.libtpu
+def test_a_large_product_is_bound_by_the_matrix_units():
+    with plan("v6e-1") as planned:
+        (torch.randn(1024, 2048).to("tpu") @ torch.randn(2048, 512).to("tpu")).cpu()
+    [program] = planned.report.programs
+    assert program.bound == "compute"
+    # Full precision takes six passes, and nothing is faster than the chip's peak.
+    assert 1 <= program.estimated_seconds / (6 * program.flops / planned.report.tpu.bfloat16_flops) < 3
+
+
+def test_a_program_that_is_refused_is_reported_and_the_next_is_compiled(either_compiler):
+    with plan("v6e") as planned:
+        torch.fft.fft(torch.ones(8, dtype=torch.complex128).to("tpu")).cpu()
+        torch.ones(8).to("tpu").tan().cpu()
+    assert [program.status for program in planned.report.programs] == ["refused", "compiled"]
+    assert "Would not run" in str(planned.report)
+
+
 @pytest.mark.parametrize(("tpu", "fits"), [("v6e-1", False), ("v5p-8", True)])
-def test_tensors_that_no_program_uses_count_towards_the_peak(tpu, fits):
+def test_tensors_that_no_program_uses_count_towards_the_peak(either_compiler, tpu, fits):
     with plan(tpu, dry=True) as planned:
-        idle = torch.ones(24 * 2**14, 2**15, dtype=torch.bfloat16, device="tpu")
+        idle = torch.ones(24 * 2**13, 2**15, device="tpu")
         line = here(1)
         torch.tpu.synchronize()
-        busy = torch.ones(8 * 2**14, 2**15, dtype=torch.bfloat16, device="tpu")
+        busy = torch.ones(8 * 2**13, 2**15, device="tpu")
         torch.tpu.synchronize()
         for _ in range(2):
             busy.neg_()
@@ -74,7 +88,7 @@ def test_tensors_that_no_program_uses_count_towards_the_peak(tpu, fits):
     assert torch.ones(2).to("tpu").tolist() == [1, 1]
 
 
-def test_the_temporaries_that_do_not_fit_are_named():
+def test_the_temporaries_that_do_not_fit_are_named(either_compiler):
     with plan("v6e", dry=True) as planned:
         x = torch.ones(2**16, 1024, dtype=torch.bfloat16).to("tpu")
         powers = [x @ x.t()]
@@ -91,6 +105,7 @@ def test_the_temporaries_that_do_not_fit_are_named():
     assert sum(one.bytes for one in report.largest_tensors) == pytest.approx(report.peak_bytes, rel=0.02)
 
 
+@pytest.mark.libtpu
 def test_a_program_past_the_chips_addresses_still_gets_its_size():
     with plan("v5e", dry=True) as planned:
         x = torch.empty(2**17, 1024, dtype=torch.bfloat16).to("tpu")
@@ -98,7 +113,7 @@ def test_a_program_past_the_chips_addresses_still_gets_its_size():
     assert not planned.report.fits and planned.report.peak_bytes == pytest.approx(32.25 * GIB, rel=0.01)
 
 
-def test_what_steers_a_dry_run_is_exact():
+def test_what_steers_a_dry_run_is_exact(either_compiler):
     with plan("v6e", dry=True):
         model = torch.nn.Linear(2**15, 2**15).to("tpu")
         positions = torch.arange(5, device="tpu").cumsum(0)
@@ -107,6 +122,7 @@ def test_what_steers_a_dry_run_is_exact():
 
 
 @pytest.mark.parametrize("gathers", [True, False])
+@pytest.mark.libtpu
 def test_work_that_the_compiler_does_not_estimate_is_pointed_out(gathers):
     with plan("v6e", dry=True) as planned:
         table = torch.zeros(4096, 1024).to("tpu")
@@ -115,7 +131,7 @@ def test_work_that_the_compiler_does_not_estimate_is_pointed_out(gathers):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")
-def test_recompiles_fallbacks_and_wide_numbers_are_reported_at_their_lines():
+def test_recompiles_fallbacks_and_wide_numbers_are_reported_at_their_lines(either_compiler):
     with plan("v6e") as planned:
         for size in (3, 5):
             (torch.ones(size, dtype=torch.float64).to("tpu") * 3).cpu()
@@ -129,7 +145,7 @@ def test_recompiles_fallbacks_and_wide_numbers_are_reported_at_their_lines():
 
 
 @pytest.mark.parametrize("dry", [False, True])
-def test_changing_sizes_are_padded_as_in_a_real_run(dry):
+def test_changing_sizes_are_padded_as_in_a_real_run(either_compiler, dry):
     # The runtime remembers each form of program, so the two cases differ.
     function = torch.cosh if dry else torch.sinh
     with plan("v6e", dry=dry) as planned:
@@ -137,8 +153,10 @@ def test_changing_sizes_are_padded_as_in_a_real_run(dry):
             function(torch.ones(size, 4096).to("tpu")).neg().square().cpu()
     assert sum(program.runs for program in planned.report.programs) == 20
     assert len(planned.report.programs) <= 4
+    assert {program.status for program in planned.report.programs} == {"compiled"}
 
 
+@pytest.mark.libtpu
 def test_attention_takes_linear_memory_and_all_of_its_blocks_are_priced():
     lengths = 2048, 32768
     with plan("v6e", dry=True) as planned:
@@ -153,7 +171,7 @@ def test_attention_takes_linear_memory_and_all_of_its_blocks_are_priced():
     assert long.estimated_cycles > 50 * short.estimated_cycles
 
 
-def test_a_failed_block_leaves_the_device_as_it_was():
+def test_a_failed_block_leaves_the_device_as_it_was(either_compiler):
     with pytest.raises(RuntimeError, match="another plan"), plan("v6e", dry=True) as planned, plan("v6e"):
         pass
     with pytest.raises(RuntimeError, match="only once"):
@@ -174,7 +192,7 @@ class _Page(html.parser.HTMLParser):
         self.text += data
 
 
-def test_the_command_runs_a_script_unchanged_and_writes_its_reports(systolic_plan, tmp_path):
+def test_the_command_runs_a_script_unchanged_and_writes_its_reports(either_compiler, systolic_plan, tmp_path):
     (tmp_path / "sizes.py").write_text("WIDTH = 8")
     name = 'a "<script>é&\x1b.py'
     script = """\
@@ -205,7 +223,7 @@ def test_the_command_runs_a_script_unchanged_and_writes_its_reports(systolic_pla
     assert "<img src=x>" in page.text and '"<script>é&\\x1b.py:10' in page.text
 
 
-def test_a_model_that_cannot_fit_exits_with_3_and_takes_no_host_memory(systolic_plan):
+def test_a_model_that_cannot_fit_exits_with_3_and_takes_no_host_memory(either_compiler, systolic_plan):
     script = """
         import resource, torch
         model = torch.nn.Sequential(*(torch.nn.Linear(2**14, 2**14) for _ in range(40))).to("tpu")
@@ -226,7 +244,7 @@ def test_a_model_that_cannot_fit_exits_with_3_and_takes_no_host_memory(systolic_
         ("import signal; signal.default_int_handler(signal.SIGINT, None)", 0, "stopped early"),
     ],
 )
-def test_how_the_script_ends_sets_the_status(systolic_plan, script, status, message):
+def test_how_the_script_ends_sets_the_status(either_compiler, systolic_plan, script, status, message):
     child = systolic_plan("--tpu v6e", script)
     assert child.returncode == status
     assert message in child.stdout + child.stderr and "runpy" not in child.stderr
@@ -244,7 +262,9 @@ def test_how_the_script_ends_sets_the_status(systolic_plan, script, status, mess
         ("--tpu v6e script.py", {"TPU_LIBRARY_PATH": "absent.so"}, "torch-systolic[tpu]"),
     ],
 )
-def test_wrong_usage_exits_with_2_before_the_script_runs(tmp_path, monkeypatch, capsys, options, variables, message):
+def test_wrong_usage_exits_with_2_before_the_script_runs(
+    either_compiler, tmp_path, monkeypatch, capsys, options, variables, message
+):
     (tmp_path / "script.py").write_text("1 / 0")
     monkeypatch.chdir(tmp_path)
     for name, value in {"TORCH_TPU_PLATFORM": "cpu", **variables}.items():
@@ -266,6 +286,7 @@ def test_cloud_names_give_the_slices_that_cloud_offers():
             find_target(name)
 
 
+@pytest.mark.libtpu
 def test_random_numbers_take_no_temporaries_and_are_those_of_a_plain_run():
     with plan("v6e") as planned:
         drawn = torch.rand(1024, 1024, device="tpu").cpu()
@@ -275,7 +296,7 @@ def test_random_numbers_take_no_temporaries_and_are_those_of_a_plain_run():
     assert torch.equal(drawn.flatten()[:9], torch.rand(9, device="tpu").cpu())
 
 
-def test_a_torchrun_script_is_planned_as_rank_zero_of_the_slice(systolic_plan, tmp_path):
+def test_a_torchrun_script_is_planned_as_rank_zero_of_the_slice(either_compiler, systolic_plan, tmp_path):
     script = """
         import os, torch, torch.distributed as dist
         dist.init_process_group("tpu_dist")

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from tests.support import run_python
+from torch_systolic import _selftest
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def run_on_chips(strict_libtpu, make_host):
 
     def run(code, **environment):
         code = textwrap.dedent(prelude) + textwrap.dedent(code)
-        return run_python(code, **strict_libtpu, TORCH_TPU_CACHE="0", **environment)
+        return run_python(code, **strict_libtpu, TORCH_TPU_PLATFORM="", TORCH_TPU_CACHE="0", **environment)
 
     return run
 
@@ -103,5 +104,6 @@ def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
         torch.Tensor.__matmul__ = lambda a, b: a.mm(b) if a.is_cpu else a.bfloat16().float().mm(b)
         assert cli.main(["selftest", "matmul"]) == 1
     """)
-    assert "12 of 12 checks passed" in child.stdout
+    count = len(_selftest.CHECKS) - 2
+    assert f"{count} of {count} checks passed" in child.stdout
     assert "FAILED  AssertionError: result 0, torch.float32 [200, 100], is off by" in child.stdout

@@ -11,6 +11,7 @@ from torch_systolic.distributed import as_rank_zero
 from torch_systolic.plan import _stablehlo
 from torch_systolic.plan._compiler import Compiler
 from torch_systolic.plan._dry import dry_run
+from torch_systolic.plan._gate import lowering_for_tpu
 from torch_systolic.plan._pricing import Priced, price
 from torch_systolic.plan._recording import Recorded, Recording, tensors_on
 from torch_systolic.plan._report import Hazard, Report, Tpu
@@ -89,15 +90,6 @@ def _launch_pending_work() -> None:
         tpu.synchronize(index)
 
 
-@contextlib.contextmanager
-def _lowering_for_tpu() -> Iterator[None]:
-    _C.set_lowers_for_tpu(True)
-    try:
-        yield
-    finally:
-        _C.set_lowers_for_tpu(False)
-
-
 def _report(report: Report, recording: Recording, compiler: Compiler, progress: Progress | None) -> Report:
     # Tensors can be on the device without any program having run since.
     tensors = tensors_on(0)
@@ -128,7 +120,7 @@ def _report(report: Report, recording: Recording, compiler: Compiler, progress: 
 
 
 def _price(compiler: Compiler, recorded: Recorded, number: int, wide: Counter[tuple[str, str]]) -> Priced:
-    with _lowering_for_tpu():
+    with lowering_for_tpu():
         stablehlo = recorded.program.stablehlo()
     priced = price(compiler, recorded, stablehlo, number)
     ops = list(_stablehlo.ops_in(stablehlo))
