@@ -20,6 +20,8 @@ class _Check(NamedTuple):
     function: _Function
     # As a share of a result's largest magnitude. Integers must be equal.
     tolerance: float
+    # Whether its programs hold a form that has not met the TPU compiler. docs/tpu.md lists these.
+    is_untried: bool
 
 
 CHECKS: dict[str, _Check] = {}
@@ -27,7 +29,7 @@ CHECKS: dict[str, _Check] = {}
 
 def run(name: str) -> str:
     """Raises if the device disagrees with the CPU, and otherwise says how closely it agrees."""
-    function, tolerance = CHECKS[name]
+    function, tolerance, _ = CHECKS[name]
     torch.manual_seed(0)
     expected = function("cpu")
     torch.manual_seed(0)
@@ -55,9 +57,9 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).abs().max() / expected.abs().max())
 
 
-def _check(tolerance: float = 0) -> Callable[[_Function], None]:
+def _check(tolerance: float = 0, *, is_untried: bool = False) -> Callable[[_Function], None]:
     def register(function: _Function) -> None:
-        CHECKS[function.__name__] = _Check(function, tolerance)
+        CHECKS[function.__name__] = _Check(function, tolerance, is_untried)
 
     return register
 
@@ -183,3 +185,22 @@ def devices(device: str) -> list[Tensor]:
         x = -x.to(device if device == "cpu" else f"tpu:{index}")
         results.append(x)
     return results
+
+
+@_check(1e-4, is_untried=True)
+def erf(device: str) -> list[Tensor]:
+    """Far below zero, gelu is exactly 0 only if erf is exactly -1."""
+    x, tail = _random(device, 64, 200) * 3, -torch.logspace(2, 9, 8).to(device)
+    return [x.erf(), F.gelu(x), F.gelu(tail)]
+
+
+@_check(1e-4, is_untried=True)
+def corrections(device: str) -> list[Tensor]:
+    """A compiled optimizer's step counts stay on the host, and its bias corrections are computed on the device."""
+    weight = _random(device, 16, 130).requires_grad_()
+    optimizer = torch.optim.AdamW([weight], lr=0.1)
+    step = torch.compile(optimizer.step, backend="tpu", disable=device == "cpu")
+    for _ in range(3):
+        weight.grad = _random(device, 16, 130)
+        step()
+    return [weight]
