@@ -1,4 +1,4 @@
-"""What users write programs against. A released line of public_surface.txt is never removed.
+"""What users write programs against. A released line of public_surface.txt goes only with a step in CHANGELOG.md.
 
 `python -m tests.test_public_surface` prints the current list.
 """
