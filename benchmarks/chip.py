@@ -10,7 +10,8 @@ import torch
 
 from benchmarks import engines, workloads
 from benchmarks.process import Worker
-from torch_systolic import _C, _events, plan
+from torch_systolic import _C, plan
+from torch_systolic._runtime import events
 from torch_systolic.plan._dry import dry_run
 
 
@@ -28,16 +29,16 @@ def as_on_a_tpu() -> Iterator[None]:
 
 def steady_programs(workload: str) -> list[str]:
     """The StableHLO of each launch of the third step."""
-    events: list[_events.Event] = []
+    seen: list[events.Event] = []
     with as_on_a_tpu():
         torch.manual_seed(0)
         build = workloads.qwen3_full if workload == "qwen3-0.6b" else workloads.TRAINING[workload]
         step = engines.training(build(), "tpu", free_gradients=True)
         step()
         step()
-        with _events.observe(events.append):
+        with events.observe(seen.append):
             step()
-        return [event.program.stablehlo() for event in events if isinstance(event, _events.Launch)]
+        return [event.program.stablehlo() for event in seen if isinstance(event, events.Launch)]
 
 
 def jax_program(workload: str, references: Path | None) -> str:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import chip
-from torch_systolic import _events
+from torch_systolic._runtime import events
 from torch_systolic.plan import Compiler
 
 
@@ -99,13 +99,13 @@ OPS: dict[str, tuple[Callable[..., Tensor], Callable[[], list[Tensor]]]] = {
 
 def _programs_and_bytes(function: Callable[..., Tensor], operands: list[Tensor]) -> tuple[list[str], int]:
     """The bytes are those of the operands, the result and their gradients."""
-    events: list[_events.Event] = []
-    with _events.observe(events.append):
+    seen: list[events.Event] = []
+    with events.observe(seen.append):
         result = function(*operands)
         if result.requires_grad:
             result.backward(_floats(*result.shape).detach())
         torch.tpu.synchronize()
-    programs = [event.program.stablehlo() for event in events if isinstance(event, _events.Launch)]
+    programs = [event.program.stablehlo() for event in seen if isinstance(event, events.Launch)]
     return programs, sum(tensor.nbytes * (1 + tensor.requires_grad) for tensor in (*operands, result))
 
 

@@ -14,7 +14,7 @@ import torch
 
 import torch_systolic
 from torch_systolic import cli, plan
-from torch_systolic.plan import _report
+from torch_systolic.plan import _findings
 
 
 def own_names(module):
@@ -31,7 +31,9 @@ def members(name, thing):
     else:
         yield name
     if inspect.isclass(thing):
-        own = thing.__members__ if issubclass(thing, enum.Enum) else {*vars(thing), *inspect.get_annotations(thing)}
+        ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("torch_systolic")]
+        named = {member for kind in ours for member in (*vars(kind), *inspect.get_annotations(kind))}
+        own = thing.__members__ if issubclass(thing, enum.Enum) else named
         yield from (f"{name}.{member}" for member in own if not member.startswith("_"))
 
 
@@ -50,8 +52,8 @@ def variables():
 
 
 def report_fields():
-    for name, kind in vars(_report).items():
-        if dataclasses.is_dataclass(kind) and kind.__module__ == _report.__name__:
+    for name, kind in {**vars(_findings), "Report": plan.Report}.items():
+        if dataclasses.is_dataclass(kind) and kind is not _findings.Findings:
             yield from (f"plan JSON {name}.{field.name}" for field in dataclasses.fields(kind))
 
 

@@ -97,7 +97,7 @@ def test_an_entry_of_another_version_is_replaced(run, folder):
 
 
 def test_another_machines_entry_is_not_loaded_even_under_our_name(run, folder):
-    run("from torch_systolic import _cache; _cache._cpu_lines = lambda: ['cpu flags: others']")
+    run("from torch_systolic._runtime import cache; cache._cpu_lines = lambda: ['cpu flags: others']")
     (theirs,) = entries(folder)
     assert run() == COLD
     (ours,) = set(entries(folder)) - {theirs}

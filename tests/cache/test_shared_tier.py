@@ -77,5 +77,5 @@ def test_an_unknown_protocol_is_named_without_its_password(run):
     assert "hunter2" not in outcome.warnings[0]
 
 
-def test_a_courier_that_cannot_start(run, tmp_path):
+def test_a_worker_that_cannot_start(run, tmp_path):
     assert_warns_once(run("import sys; sys.executable = '/nonesuch'", **{ROOT: tmp_path}), "has ended")

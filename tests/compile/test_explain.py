@@ -9,7 +9,7 @@ import torch
 
 from tests.support import counted, dumped_programs, run_python
 from torch_systolic import _C
-from torch_systolic._explain import history, listing
+from torch_systolic._runtime.explain import history, listing
 
 named_scope = torch.tpu.profiler.named_scope
 custom_compiler_options = torch.tpu.compiler.custom_compiler_options

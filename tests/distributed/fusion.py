@@ -11,7 +11,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.distributed.collectives import blank, everyones, given, mine, same
-from torch_systolic import _events
+from torch_systolic._runtime import events
 from torch_systolic.distributed import traffic_of
 
 spmd_safe = torch.tpu.distributed.spmd_safe
@@ -36,11 +36,11 @@ def launched_collectives():
     programs, thread = [], threading.get_ident()
 
     def note(event):
-        if isinstance(event, _events.Launch) and threading.get_ident() == thread:
+        if isinstance(event, events.Launch) and threading.get_ident() == thread:
             kinds = sorted(one.kind for one in traffic_of(event.program.stablehlo()))
             programs.extend([kinds] if kinds else [])
 
-    with _events.observe(note):
+    with events.observe(note):
         yield programs
 
 

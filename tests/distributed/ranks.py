@@ -45,7 +45,7 @@ def run_cases(folder, cases):
 def run_as_threads(folder, cases, count):
     from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
 
-    from torch_systolic import _process_group
+    from torch_systolic._registration import process_group
 
     def rank(index):
         torch.tpu.set_device(index)
@@ -60,7 +60,7 @@ def run_as_threads(folder, cases, count):
     # Gives each thread its own world. DeviceMesh keeps threads apart only under a backend of this name.
     _install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    dist.Backend.register_backend("threaded", _process_group._create, extended_api=True, devices=["tpu", "cpu"])
+    dist.Backend.register_backend("threaded", process_group._create, extended_api=True, devices=["tpu", "cpu"])
     for case in cases:
         importlib.import_module(f"tests.distributed.{case.partition('.')[0]}")
     store = dist.HashStore()

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_systolic import _chips, _platform
-from torch_systolic._generations import GENERATIONS
-from torch_systolic.distributed import _launch, _layout, _mesh, set_tpu_launch_env
+from torch_systolic._host import detection, launch, plugins
+from torch_systolic._host.generations import GENERATIONS
+from torch_systolic.distributed import _layout, _mesh, set_tpu_launch_env
 
 
 @pytest.fixture
@@ -18,10 +18,10 @@ def host(monkeypatch, tmp_path):
     """Gives the variables of a host with chips. The real ones, TPU_SKIP_MDS_QUERY among them, stay as they are."""
 
     def make(generation, chips, **variables):
-        found = _chips.Chips(next(one for one in GENERATIONS if one.name == generation), chips, chips)
+        found = detection.Chips(next(one for one in GENERATIONS if one.name == generation), chips, chips)
         (tmp_path / "libtpu.so").touch()
-        monkeypatch.setattr(_chips, "find", lambda: found)
-        monkeypatch.setattr(_platform._C, "set_local_rank", lambda index: None)
+        monkeypatch.setattr(detection, "find", lambda: found)
+        monkeypatch.setattr(plugins._C, "set_local_rank", lambda index: None)
         monkeypatch.setattr(os, "environ", {"TPU_LIBRARY_PATH": str(tmp_path / "libtpu.so"), **variables})
         return os.environ
 
@@ -39,7 +39,7 @@ def torchrun(rank, nodes, per_node):
 )
 def test_torchrun_alone_gives_a_rank_one_device_of_its_host(host, generation, chips, size, bounds):
     variables = host(generation, chips, **torchrun(1, 1, size))
-    _platform.choose_plugin()
+    plugins.choose_plugin()
     expected = {
         "TPU_VISIBLE_CHIPS": "1",
         "TPU_PROCESS_BOUNDS": bounds,
@@ -52,7 +52,7 @@ def test_torchrun_alone_gives_a_rank_one_device_of_its_host(host, generation, ch
     }
     assert {name: variables[name] for name in expected} == expected
     before = dict(variables)
-    _platform.choose_plugin()
+    plugins.choose_plugin()
     assert variables == before
 
 
@@ -68,7 +68,7 @@ def test_torchrun_alone_gives_a_rank_one_device_of_its_host(host, generation, ch
 def test_hosts_keep_the_slices_order_whatever_torchruns_is(host, generation, per_node, stated, bounds):
     named = {"TPU_WORKER_HOSTNAMES": "a, b", "TPU_WORKER_ID": "1"}
     variables = host(generation, 4, **torchrun(2, 2, per_node), **named, **stated)
-    _platform.choose_plugin()
+    plugins.choose_plugin()
     assert (variables["TPU_PROCESS_BOUNDS"], variables["CLOUD_TPU_TASK_ID"]) == (bounds, str(per_node + 2))
     assert variables["TPU_PROCESS_ADDRESSES"].split(",")[per_node + 2] == f"b:{variables['TPU_PROCESS_PORT']}"
 
@@ -78,7 +78,7 @@ def test_hosts_that_nobody_listed_find_each_other_in_the_store(host, monkeypatch
     store.set("tpu_hosts/1", '[0, "pod-w-0"]')
     monkeypatch.setattr(socket, "gethostname", lambda: "pod-w-1")
     variables = host("v5e", 4)
-    _launch.claim_device(3, 8, store)
+    launch.claim_device(3, 8, store)
     assert variables["TPU_PROCESS_ADDRESSES"].split(",")[3:5] == ["pod-w-0:8479", "pod-w-1:8476"]
     assert (variables["CLOUD_TPU_TASK_ID"], variables["TPU_VISIBLE_CHIPS"]) == ("7", "3")
 
@@ -88,7 +88,7 @@ def test_ranks_inherit_what_their_launcher_has_set(host):
     set_tpu_launch_env()
     assert variables["TPU_PROCESS_BOUNDS"] == "2,2,1"
     assert "CLOUD_TPU_TASK_ID" not in variables
-    _launch.claim_device(2, 4, dist.HashStore())
+    launch.claim_device(2, 4, dist.HashStore())
     assert (variables["TPU_VISIBLE_CHIPS"], variables["TPU_PROCESS_PORT"]) == ("6", "8478")
 
 
@@ -107,7 +107,7 @@ def test_a_world_that_does_not_fit_is_refused_with_the_sizes_that_do(
     host, generation, chips, nodes, per_node, stated, sizes
 ):
     host(generation, chips, **torchrun(0, nodes, per_node), **stated)
-    for attempt in (_platform.choose_plugin, lambda: set_tpu_launch_env(nnodes=nodes, nproc_per_node=per_node)):
+    for attempt in (plugins.choose_plugin, lambda: set_tpu_launch_env(nnodes=nodes, nproc_per_node=per_node)):
         with pytest.raises(RuntimeError, match=f"world size of {nodes * per_node} .*The sizes that do: .*{sizes}"):
             attempt()
 
@@ -116,7 +116,7 @@ def test_the_cpu_plugin_needs_no_variables(host):
     variables = host("v6e", 4, TORCH_TPU_PLATFORM="cpu", **torchrun(0, 1, 3))
     before = dict(variables)
     set_tpu_launch_env(nproc_per_node=3)
-    _platform.choose_plugin()
+    plugins.choose_plugin()
     assert variables == before
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.distributed import collectives, launch
-from torch_systolic import _events
+from torch_systolic._runtime import events
 from torch_systolic.distributed import Traffic, as_rank_zero, traffic_of
 from torch_systolic.plan import Compiler
 from torch_systolic.plan._dry import dry_run
@@ -24,12 +24,12 @@ def rehearsed(size):
     programs = []
 
     def note(event):
-        if isinstance(event, _events.NewProgram) and traffic_of(text := event.program.stablehlo()):
+        if isinstance(event, events.NewProgram) and traffic_of(text := event.program.stablehlo()):
             programs.append(text)
 
     torch.tpu.init()
     torch.tpu.synchronize()
-    with dry_run(), as_rank_zero(size), _events.observe(note):
+    with dry_run(), as_rank_zero(size), events.observe(note):
         dist.init_process_group("tpu")
         yield programs
 

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from torch_systolic import _libtpu
+from torch_systolic._host import libtpu
 
 ROOT = pathlib.Path(__file__).parents[2]
-CPU_PLUGIN = pathlib.Path(_libtpu.file_in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"))
+CPU_PLUGIN = pathlib.Path(libtpu.file_in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"))
 
 
 class LeftOut:
@@ -44,8 +44,8 @@ def pytest_runtest_setup(item):
     """A marked test that was asked for fails without libtpu. Skipped, it would let the gate pass unchecked."""
     if item.get_closest_marker("libtpu"):
         try:
-            _libtpu.library_path()
-        except _libtpu.MissingLibtpuError as error:
+            libtpu.library_path()
+        except libtpu.MissingLibtpuError as error:
             raise pytest.fail.Exception(f"this test needs the TPU compiler, and {error}", pytrace=False) from None
 
 

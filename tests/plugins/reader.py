@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from torch_systolic import _events
-from torch_systolic._explain import history
-from torch_systolic.plan._gate import lowering_for_tpu
+from torch_systolic._runtime import events
+from torch_systolic._runtime.compile_check import lowering_for_tpu
+from torch_systolic._runtime.explain import history
 
 _unread = []
 
@@ -53,7 +53,7 @@ def pytest_configure():
         _unread.append(event.program)
         history.note(event)
 
-    _events.install(note)
+    events.install(note)
 
 
 @pytest.fixture(autouse=True)

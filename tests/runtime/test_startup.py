@@ -144,12 +144,36 @@ def test_another_backend_keeps_its_slot(tmp_path, other_loads_first):
         sys.path.insert({0 if other_loads_first else 1000}, {str(tmp_path)!r})
         import torch
         print(torch.device("npu"))
-        torch.ones(1).to("tpu")
+        from torch_systolic import cli
+        sys.exit(cli.main(["info"]))
         """,
         check=False,
     )
     assert (child.stdout, child.returncode) == ("npu\n", 1)
-    assert "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in child.stderr
+    assert "the backend 'npu' holds" in child.stderr and "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in child.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("rename('tpu'); register('tpu', theirs)", ""),
+        ("rename('tpu')", "register('tpu', theirs)"),
+        ("torch.tpu = theirs", "assert torch._C._get_privateuse1_backend_name() == 'privateuseone'"),
+    ],
+)
+def test_another_packages_torch_tpu_stays(before, after):
+    run_python(
+        f"""
+        import types, torch
+        theirs = types.ModuleType("theirs")
+        rename, register = torch.utils.rename_privateuse1_backend, torch._register_device_module
+        {before}
+        import torch_systolic
+        {after}
+        assert torch.tpu is theirs
+        """,
+        TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+    )
 
 
 def test_the_cpu_plugins_flags_join_the_users_and_leave_no_trace(tmp_path):

@@ -7,7 +7,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import chip, workloads
-from torch_systolic import _C, _events
+from torch_systolic import _C
+from torch_systolic._runtime import events
 from torch_systolic.plan import Compiler
 from torch_systolic.plan._dry import dry_run
 
@@ -17,12 +18,12 @@ def decoding_programs(workload):
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     config = LlamaConfig(vocab_size=49152, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
     cache = {"cache_implementation": "static", "disable_compile": True} if workload == "decode-static" else {}
-    events = []
+    seen = []
     _C.set_lowers_for_tpu(True)
-    with dry_run(), _events.observe(events.append):
+    with dry_run(), events.observe(seen.append):
         prompt = torch.arange(3, 12)[None].to("tpu")
         LlamaForCausalLM(config).to("tpu").generate(prompt, min_new_tokens=4, max_new_tokens=4, **cache).tolist()
-    return [event.program.stablehlo() for event in events if isinstance(event, _events.NewProgram)]
+    return [event.program.stablehlo() for event in seen if isinstance(event, events.NewProgram)]
 
 
 def main():

@@ -9,7 +9,7 @@ import re
 import pytest
 
 from tests.support import run_python
-from torch_systolic import _libtpu
+from torch_systolic._host import libtpu
 
 SOURCES = "\n".join(path.read_text() for path in (pathlib.Path(__file__).parents[2] / "csrc").rglob("*.cc"))
 CALLED = {
@@ -55,7 +55,7 @@ extern "C" void probe(const char* path) {
 def test_libtpu_asks_for_no_larger_struct_than_we_send(build_library, tmp_path):
     source = tmp_path / "probe.cc"
     source.write_text(PROBE.replace("EACH_FUNCTION", " ".join(f"PROBE({function})" for function in CHECKED)))
-    code = f"import ctypes; ctypes.CDLL({build_library(source)!r}).probe({_libtpu.library_path().encode()!r})"
+    code = f"import ctypes; ctypes.CDLL({build_library(source)!r}).probe({libtpu.library_path().encode()!r})"
     answers = run_python(code, TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1", TPU_LOG_DIR="disabled").stdout
     sizes = re.findall(r"^(\w+) (\d+) Unexpected \w+ size: expected (?:at least )?(\d+)", answers, re.MULTILINE)
     assert len(CHECKED) > 25

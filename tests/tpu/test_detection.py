@@ -5,26 +5,26 @@ from types import SimpleNamespace
 
 import pytest
 
-from torch_systolic import _chips, _environment, _libtpu, _platform
+from torch_systolic._host import availability, detection, environment, libtpu, plugins
 
 V6E = "0x006f"
 
 
 @pytest.fixture
-def environment(monkeypatch, tmp_path):
+def variables(monkeypatch, tmp_path):
     """What the package sees as the environment. The real one keeps TPU_SKIP_MDS_QUERY."""
     (tmp_path / "libtpu.so").touch()
     variables = {"TPU_LIBRARY_PATH": str(tmp_path / "libtpu.so")}
-    for module in (_environment, _libtpu):
+    for module in (environment, libtpu):
         monkeypatch.setattr(module, "os", SimpleNamespace(environ=variables, path=os.path))
     return variables
 
 
 @pytest.fixture
-def host(monkeypatch, make_host, environment):
+def host(monkeypatch, make_host, variables):
     def on_host(*args, **kwargs):
-        monkeypatch.setattr(_chips, "ROOT", make_host(*args, **kwargs))
-        return _chips.ROOT
+        monkeypatch.setattr(detection, "ROOT", make_host(*args, **kwargs))
+        return detection.ROOT
 
     return on_host
 
@@ -42,21 +42,21 @@ def host(monkeypatch, make_host, environment):
         ("0x007c", "vfio", "8t", 4),
     ],
 )
-def test_each_generation_is_found_and_runs_on_libtpu(host, environment, device, driver, name, devices):
+def test_each_generation_is_found_and_runs_on_libtpu(host, variables, device, driver, name, devices):
     host(device, 4, driver=driver)
-    assert _chips.find().generation.name == name
-    assert _platform.is_available()
-    assert _platform.expected_device_count() == devices
-    plugin = _platform.choose_plugin()
-    assert (plugin.path, plugin.notice) == (environment["TPU_LIBRARY_PATH"], None)
-    assert "TPU_SKIP_MDS_QUERY" not in environment
-    assert ("TPU_MEGACORE" in environment) == (name == "v4")
+    assert detection.find().generation.name == name
+    assert availability.is_available()
+    assert availability.expected_device_count() == devices
+    plugin = plugins.choose_plugin()
+    assert (plugin.path, plugin.notice) == (variables["TPU_LIBRARY_PATH"], None)
+    assert "TPU_SKIP_MDS_QUERY" not in variables
+    assert ("TPU_MEGACORE" in variables) == (name == "v4")
 
 
 def test_a_host_without_chips_gets_the_cpu_plugin(host):
     host(V6E, 0)
-    assert not _platform.is_available()
-    assert "no TPU was found" in _platform.choose_plugin().notice
+    assert not availability.is_available()
+    assert "no TPU was found" in plugins.choose_plugin().notice
 
 
 def test_a_broken_or_absent_sysfs_hides_no_other_chip(host, monkeypatch, tmp_path):
@@ -64,62 +64,62 @@ def test_a_broken_or_absent_sysfs_hides_no_other_chip(host, monkeypatch, tmp_pat
     (entries[2] / "device").write_bytes(b"\xff")
     (entries[3] / "vendor").unlink()
     (entries[4] / "iommu_group").unlink()
-    assert _chips.find()[1:] == (2, 1)
-    monkeypatch.setattr(_chips, "ROOT", tmp_path / "nothing")
-    assert _chips.find() is None
+    assert detection.find()[1:] == (2, 1)
+    monkeypatch.setattr(detection, "ROOT", tmp_path / "nothing")
+    assert detection.find() is None
 
 
 def test_a_container_counts_only_the_chips_that_it_was_given(host):
     host(V6E, 8, files=2)
-    assert _platform.expected_device_count() == 2
+    assert availability.expected_device_count() == 2
 
 
 def test_chips_that_cannot_be_opened_are_an_error_when_the_device_is_named(host):
     host(V6E, 4, files=0)
-    assert not _platform.is_available()
+    assert not availability.is_available()
     with pytest.raises(RuntimeError, match=r"4 x TPU v6e.*/dev/vfio.*TORCH_TPU_PLATFORM=cpu"):
-        _platform.choose_plugin()
+        plugins.choose_plugin()
 
 
-def test_a_chip_without_libtpu_is_an_error_with_the_remedy(host, environment, monkeypatch):
+def test_a_chip_without_libtpu_is_an_error_with_the_remedy(host, variables, monkeypatch):
     host(V6E, 1)
-    del environment["TPU_LIBRARY_PATH"]
-    monkeypatch.setattr(_libtpu, "file_in_package", lambda package, name: None)
+    del variables["TPU_LIBRARY_PATH"]
+    monkeypatch.setattr(libtpu, "file_in_package", lambda package, name: None)
     with pytest.raises(RuntimeError, match=r"libtpu is not installed.*torch-systolic\[tpu\]"):
-        _platform.choose_plugin()
+        plugins.choose_plugin()
 
 
-def test_the_cpu_plugin_can_be_chosen_beside_a_chip(host, environment):
+def test_the_cpu_plugin_can_be_chosen_beside_a_chip(host, variables):
     host(V6E, 4)
-    environment["TORCH_TPU_PLATFORM"] = "cpu"
-    assert _platform.choose_plugin().path.endswith("xla_cpu_pjrt.so")
-    assert _platform.expected_device_count() == 1
+    variables["TORCH_TPU_PLATFORM"] = "cpu"
+    assert plugins.choose_plugin().path.endswith("xla_cpu_pjrt.so")
+    assert availability.expected_device_count() == 1
 
 
-def test_libtpu_without_a_chip_is_kept_from_the_metadata_server(host, environment):
+def test_libtpu_without_a_chip_is_kept_from_the_metadata_server(host, variables):
     host(V6E, 0)
-    environment.update(TORCH_TPU_PLATFORM="tpu", TPU_SKIP_MDS_QUERY="0")
-    _platform.choose_plugin()
-    assert environment["TPU_SKIP_MDS_QUERY"] == "1"
+    variables.update(TORCH_TPU_PLATFORM="tpu", TPU_SKIP_MDS_QUERY="0")
+    plugins.choose_plugin()
+    assert variables["TPU_SKIP_MDS_QUERY"] == "1"
 
 
-def test_one_visible_chip_of_several_is_a_slice_of_its_own(host, environment):
+def test_one_visible_chip_of_several_is_a_slice_of_its_own(host, variables):
     host(V6E, 4)
-    environment["TPU_VISIBLE_CHIPS"] = "2"
-    _platform.choose_plugin()
-    assert _platform.expected_device_count() == 1
-    assert environment["TPU_PROCESS_BOUNDS"] == environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1"
+    variables["TPU_VISIBLE_CHIPS"] = "2"
+    plugins.choose_plugin()
+    assert availability.expected_device_count() == 1
+    assert variables["TPU_PROCESS_BOUNDS"] == variables["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1"
 
 
-def test_the_launchers_variables_are_kept(host, environment):
+def test_the_launchers_variables_are_kept(host, variables):
     host(V6E, 4)
-    environment.update(TPU_VISIBLE_CHIPS="2", TPU_PROCESS_BOUNDS="2,2,1", LIBTPU_INIT_ARGS="--theirs")
+    variables.update(TPU_VISIBLE_CHIPS="2", TPU_PROCESS_BOUNDS="2,2,1", LIBTPU_INIT_ARGS="--theirs")
     for _ in range(2):
-        _platform.choose_plugin()
-    assert environment["TPU_PROCESS_BOUNDS"] == "2,2,1"
-    assert environment["LIBTPU_INIT_ARGS"] == "--theirs --xla_tpu_use_enhanced_launch_barrier=false"
+        plugins.choose_plugin()
+    assert variables["TPU_PROCESS_BOUNDS"] == "2,2,1"
+    assert variables["LIBTPU_INIT_ARGS"] == "--theirs --xla_tpu_use_enhanced_launch_barrier=false"
 
 
 def test_missing_huge_pages_are_pointed_out(host):
     host(V6E, 1, huge_pages="always [madvise] never")
-    assert "huge pages" in _platform.choose_plugin().notice
+    assert "huge pages" in plugins.choose_plugin().notice

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from torch_systolic import cli
+from torch_systolic._host.slices import find_target
 from torch_systolic.plan import UnknownTpuError, plan
-from torch_systolic.plan._targets import find_target
 
 GIB = 2**30
 

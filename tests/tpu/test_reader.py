@@ -41,7 +41,7 @@ def test_a_slice_of_the_conformance_suite_is_valid():
         import contextlib, warnings, torch
         from tests.plugins.reader import verify
         from tests.tpu import gate
-        from torch_systolic.plan._gate import lowering_for_tpu
+        from torch_systolic._runtime.compile_check import lowering_for_tpu
         warnings.simplefilter("ignore")
         torch.autograd.set_multithreading_enabled(False)
         texts = set()

@@ -5,15 +5,15 @@ import textwrap
 import pytest
 
 from tests.support import run_python
-from torch_systolic import _selftest
+from torch_systolic.cli import _checks
 
 
 @pytest.fixture
 def run_on_chips(strict_libtpu, make_host):
     prelude = f"""
         import pathlib, pytest, torch
-        from torch_systolic import _chips
-        _chips.ROOT = pathlib.Path({str(make_host("0x006f", 4))!r})
+        from torch_systolic._host import detection
+        detection.ROOT = pathlib.Path({str(make_host("0x006f", 4))!r})
     """
 
     def run(code, **environment):
@@ -98,12 +98,13 @@ def test_a_chip_that_cannot_be_opened_never_means_the_cpu(run_on_chips):
 
 def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
     child = run_on_chips("""
-        from torch_systolic import _selftest, cli
-        assert cli.main(["selftest", *(_selftest.CHECKS.keys() - {"arguments", "compiled"})]) == 0
+        from torch_systolic import cli
+        from torch_systolic.cli import _checks
+        assert cli.main(["selftest", *(_checks.CHECKS.keys() - {"arguments", "compiled"})]) == 0
         assert cli.main(["selftest", "absent"]) == 2
         torch.Tensor.__matmul__ = lambda a, b: a.mm(b) if a.is_cpu else a.bfloat16().float().mm(b)
         assert cli.main(["selftest", "matmul"]) == 1
     """)
-    count = len(_selftest.CHECKS) - 2
+    count = len(_checks.CHECKS) - 2
     assert f"{count} of {count} checks passed" in child.stdout
     assert "FAILED  AssertionError: result 0, torch.float32 [200, 100], is off by" in child.stdout

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tests.support import run_python
-from torch_systolic._selftest import CHECKS
+from torch_systolic.cli._checks import CHECKS
 
 UNTRIED = [name for name, check in CHECKS.items() if check.is_untried]
 

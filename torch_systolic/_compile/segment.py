@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_systolic import _C, _origins
+from torch_systolic import _C
 from torch_systolic._compile import checkpointing, control, origins, placement
 from torch_systolic._compile.routine import Op, Routine, Step, Values, is_subgraph, step_for
+from torch_systolic._runtime.origins import are_lines_requested
 
 _log = logging.getLogger("torch_systolic.compile")
 
@@ -58,7 +59,7 @@ class Segment:
         if _C.eager_mode() != torch.tpu.EagerMode.DEFER_AND_FUSE.value:  # type: ignore[attr-defined]
             ops = (step_for(node, checkpointing.SUBSTITUTES) for node in self._nodes)
             return Routine(self.inputs, ops, self.outputs)(arguments)
-        traces = self._traces[_origins.are_lines_requested()]
+        traces = self._traces[are_lines_requested()]
         while self._pieces is None:
             results = traces.call(arguments)
             if results is not None:

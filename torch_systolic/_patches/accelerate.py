@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_systolic._process_group import NAME
+from torch_systolic._host.launch import BACKEND_NAMES
 
 
 def apply(state: ModuleType) -> None:
@@ -22,10 +22,10 @@ def apply(state: ModuleType) -> None:
 
     @functools.wraps(set_device)
     def set_device_or_tpu(self: Any) -> None:
-        if self.device is None and self.backend in (NAME, "tpu"):
+        if self.device is None and self.backend in BACKEND_NAMES:
             self.device = torch.device("tpu", torch.accelerator.current_device_index())
         set_device(self)
 
     state.DistributedType._value2member_map_["MULTI_TPU"] = plain_ddp
-    backends["tpu"] = NAME
+    backends["tpu"] = BACKEND_NAMES[0]
     state.PartialState.set_device = set_device_or_tpu

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from torch_systolic import tpu
-
 
 def apply(trainer: ModuleType) -> None:
     save, load = trainer.Trainer._save_rng_state, trainer.Trainer._load_rng_state
     for method, folder in [(save, "output_dir"), (load, "checkpoint")]:
         if (parameters := list(inspect.signature(method).parameters)) != ["self", folder]:
             raise TypeError(f"{method.__name__} takes {', '.join(parameters)}")
+    tpu = torch.get_device_module("tpu")
 
     @functools.wraps(save)
     def save_with_device(self: Any, output_dir: str) -> None:

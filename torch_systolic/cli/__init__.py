@@ -10,16 +10,10 @@ import sys
 from collections.abc import Sequence
 
 import torch_systolic
+from torch_systolic import _registration
+from torch_systolic.cli._errors import CommandError
 
 _SUBCOMMANDS = ("info", "plan", "selftest", "cache")
-
-
-class CommandError(Exception):
-    """Ends the command with a message in place of a traceback."""
-
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +30,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Every subcommand needs the native libraries, which are then not loaded.
+    if _registration.refusal:
+        print(f"torch-systolic {torch_systolic.__version__}: {_registration.refusal}", file=sys.stderr)
+        return 1
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))

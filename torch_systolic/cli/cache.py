@@ -7,9 +7,11 @@ import argparse
 import math
 import os
 
-from torch_systolic import _C, _cache
-from torch_systolic._cache import shared
-from torch_systolic.cli import CommandError, _format
+from torch_systolic import _C
+from torch_systolic._host import formatting
+from torch_systolic._runtime import cache
+from torch_systolic._runtime.cache import shared
+from torch_systolic.cli._errors import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        settings = _cache.Settings.from_environment()
+        settings = cache.Settings.from_environment()
         if arguments.action == "info":
-            _format.print_fields(describe())
+            formatting.print_fields(describe())
         elif arguments.action == "clear":
             _prune(settings, 0, math.inf)
         else:
-            most_bytes = settings.most_bytes if arguments.size is None else _cache.parse_size(arguments.size, "--size")
+            most_bytes = settings.most_bytes if arguments.size is None else cache.parse_size(arguments.size, "--size")
             _prune(settings, most_bytes, arguments.days)
     except ValueError as error:
         raise CommandError(str(error), status=2) from None
@@ -37,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def describe() -> dict[str, object]:
-    settings = _cache.Settings.from_environment()
+    settings = cache.Settings.from_environment()
     fields: dict[str, object] = {
         "folder": settings.folder,
         "state": "on" if settings.enabled else "off, by TORCH_TPU_CACHE",
@@ -48,13 +50,16 @@ def describe() -> dict[str, object]:
         return fields
     try:
         entries, size = _C.cache_usage(os.fsencode(settings.folder)) if os.path.exists(settings.folder) else (0, 0)
-        fields |= {"entries": entries, "size": f"{_format.size(size)} of at most {_format.size(settings.most_bytes)}"}
+        fields |= {
+            "entries": entries,
+            "size": f"{formatting.size(size)} of at most {formatting.size(settings.most_bytes)}",
+        }
     except RuntimeError as error:
         fields["state"] = f"not used: {error}"
     return fields
 
 
-def _prune(settings: _cache.Settings, most_bytes: int, most_idle_days: float) -> None:
+def _prune(settings: cache.Settings, most_bytes: int, most_idle_days: float) -> None:
     if not most_idle_days >= 0:
         raise ValueError(f"--days is {most_idle_days}; give a number of days, 0 or more")
     if settings.is_folder_shared:
@@ -65,4 +70,4 @@ def _prune(settings: _cache.Settings, most_bytes: int, most_idle_days: float) ->
             entries, size = _C.prune_cache(os.fsencode(settings.folder), most_bytes, most_idle_days * 86400)
         except RuntimeError as error:
             raise CommandError(f"cannot change {settings.folder}: {error}") from None
-    print(f"removed {entries} {'entry' if entries == 1 else 'entries'}, {_format.size(size)}")
+    print(f"removed {entries} {'entry' if entries == 1 else 'entries'}, {formatting.size(size)}")

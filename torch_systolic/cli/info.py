@@ -7,9 +7,11 @@ import platform
 
 import torch
 
+import _torch_systolic_autoload as autoload
 import torch_systolic
-from torch_systolic._cache import shared
-from torch_systolic.cli import _format, cache
+from torch_systolic._host import formatting
+from torch_systolic._runtime.cache import shared
+from torch_systolic.cli import cache
 
 _VARIABLE_PREFIXES = ("TORCH_TPU_", "TPU_", "XLA_", "LIBTPU_")
 
@@ -27,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
             fields = describe()
         except Exception as error:  # noqa: BLE001  (the report matters most when something is broken)
             fields, status = {"error": error}, 1
-        _format.print_fields(fields, indent="  ")
+        formatting.print_fields(fields, indent="  ")
     return status
 
 
@@ -50,14 +52,25 @@ def _version_of(distribution: str) -> str:
 
 def _device() -> dict[str, object]:
     torch.empty(0, device="tpu")
-    from torch_systolic import _C, _platform
+    from torch_systolic import _C
+    from torch_systolic._host import plugins
 
     lines = (line.partition(": ") for line in _C.plugin_fingerprint().splitlines())
     return {
-        "plugin": _platform.choose_plugin().path,
+        "plugin": plugins.choose_plugin().path,
         **{name: value for name, _, value in lines},
         "devices": _C.device_count(),
+        "import torch": _on_import(),
     }
+
+
+def _on_import() -> str:
+    """What `import torch` alone does about the device."""
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return "does not register it, since TORCH_DEVICE_BACKEND_AUTOLOAD is off. `import torch_systolic` does"
+    if autoload.cuda_comes_first():
+        return "does not register it, since CUDA is usable. `import torch_systolic` or set TORCH_TPU_PLATFORM"
+    return "registers it"
 
 
 def _variables() -> dict[str, object]:

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_systolic import _libtpu
-from torch_systolic.cli import CommandError
+from torch_systolic._host import libtpu
+from torch_systolic.cli._errors import CommandError
 
 _DOES_NOT_FIT = 3
 
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from torch_systolic.plan import UnknownTpuError, plan
+    from torch_systolic.plan._findings import is_too_large
 
     if not arguments.script.is_file():
         raise CommandError(f"there is no file {str(arguments.script)!r}; give the path of a Python script", status=2)
@@ -63,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             # What the script's globals hold is still on the device.
             remains = _run_script(arguments)
             planned.is_complete = not isinstance(remains, _EnoughSteps | KeyboardInterrupt)
-    except (UnknownTpuError, _libtpu.MissingLibtpuError) as error:
+    except (UnknownTpuError, libtpu.MissingLibtpuError) as error:
         raise CommandError(str(error), status=2) from None
     except (RuntimeError, IndexError) as error:
         raise CommandError(str(error)) from None
@@ -79,9 +80,9 @@ def run(arguments: argparse.Namespace) -> int:
             path.write_text(getattr(report, kind)(), encoding="utf-8")
         except OSError as error:
             raise CommandError(f"cannot write --{kind}: {error}", status=2) from None
-    if not report.fits:
+    if is_too_large(report):
         return _DOES_NOT_FIT
-    return 1 if any(program.status == "refused" for program in report.programs) else 0
+    return 0 if report.fits else 1
 
 
 def _output_files(arguments: argparse.Namespace) -> dict[str, Path]:

@@ -16,22 +16,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from torch_systolic import _C, _selftest
-    from torch_systolic.cli import CommandError
+    from torch_systolic import _C
+    from torch_systolic.cli import _checks
+    from torch_systolic.cli._errors import CommandError
 
-    if unknown := [name for name in arguments.checks if name not in _selftest.CHECKS]:
-        raise CommandError(f"there is no check {unknown[0]!r}; they are {', '.join(_selftest.CHECKS)}", status=2)
+    if unknown := [name for name in arguments.checks if name not in _checks.CHECKS]:
+        raise CommandError(f"there is no check {unknown[0]!r}; they are {', '.join(_checks.CHECKS)}", status=2)
     if info.run(arguments) != 0 and not torch.tpu.is_initialized():  # type: ignore[attr-defined]
         return 1
     print("Checks", flush=True)
-    names = arguments.checks or list(_selftest.CHECKS)
+    names = arguments.checks or list(_checks.CHECKS)
     failures = 0
     for name in names:
         # The name comes first, so that a hang or a crash shows where it was.
         print(f"  {name:12}", end="", flush=True)
         began = time.perf_counter()
         try:
-            verdict = f"ok      {_selftest.run(name)}"
+            verdict = f"ok      {_checks.run(name)}"
         except Exception as error:  # noqa: BLE001  (one failure must not hide the others)
             failures += 1
             verdict = f"FAILED  {type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from torch_systolic import _C, _platform, _startup
-from torch_systolic.distributed import _launch, _rehearsal
+from torch_systolic import _C
+from torch_systolic._host import availability, launch
+from torch_systolic._runtime import startup
+from torch_systolic.distributed import _rehearsal
 from torch_systolic.distributed._device import DeviceTransport
 from torch_systolic.distributed._group import Group, groups
 from torch_systolic.distributed._host import HostTransport
@@ -56,7 +58,7 @@ def _gather(peers: Peers, device: torch.device, store: Store, is_world: bool) ->
     # torchrun's store outlives a group, and a new group of the same name must not read the old one's keys.
     store = PrefixStore(str(store.add(f"attempts/{peers.rank}", 1)), store)
     if is_world and not _C.is_started():
-        _launch.claim_device(peers.rank, peers.size, store)
+        launch.claim_device(peers.rank, peers.size, store)
     members = [_Member(*json.loads(text)) for text in peers.introduce(store, json.dumps(_this_member(device)))]
     peers.connect(store)
     return Group(_choose_transport(peers, device, members), [member.position for member in members])
@@ -64,10 +66,10 @@ def _gather(peers: Peers, device: torch.device, store: Store, is_world: bool) ->
 
 def _this_member(device: torch.device) -> _Member:
     process = f"{_INTERPRETER} {os.getpid()}"
-    if not _platform.runs_on_chips():
+    if not availability.runs_on_chips():
         # The CPU plugin numbers its devices from 0, and a program that has no use for it should not load it.
         return _Member(process, False, device.index, [])
-    _startup.start()
+    startup.start()
     attributes = _C.device_attributes(device.index)
     position = [*attributes["coords"], attributes.get("core_on_chip", 0)] if "coords" in attributes else []
     return _Member(process, True, attributes["id"], position)

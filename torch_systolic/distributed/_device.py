@@ -1,7 +1,7 @@
 """Collectives as StableHLO, which is how chips run them.
 
 Ranks must launch the very same program, though each cuts its pending work where its own host reads. So a collective is
-a program of its own, except in a fused stretch: all ranks start that with nothing pending, run the same code, compare
+a program of its own, except in a fused region: all ranks start that with nothing pending, run the same code, compare
 each program before they launch it, and leave nothing pending behind.
 """
 
@@ -29,7 +29,7 @@ _DIFFERENT_PROGRAMS = (
 )
 
 
-class _Stretch(NamedTuple):
+class FusedRegion(NamedTuple):
     # The group whose ranks all run it.
     scope: "DeviceTransport"
     rendezvous: _C.Rendezvous
@@ -37,7 +37,7 @@ class _Stretch(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    stretch: _Stretch | None = None
+    region: FusedRegion | None = None
 
 
 _this_thread = _ThisThread()
@@ -46,15 +46,15 @@ _transports_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _switched_to(stretch: _Stretch | None, device: torch.device) -> Iterator[None]:
+def _switched_to(region: FusedRegion | None, device: torch.device) -> Iterator[None]:
     """Launches what is pending on the way out, but leaves that to the caller on the way in."""
 
-    def switch(to: _Stretch | None) -> None:
-        _this_thread.stretch = to
+    def switch(to: FusedRegion | None) -> None:
+        _this_thread.region = to
         _C.set_rendezvous(to.rendezvous if to else None, to.fewest_shards if to else 0)
 
-    outer = _this_thread.stretch
-    switch(stretch)
+    outer = _this_thread.region
+    switch(region)
     try:
         yield
     except Exception:
@@ -115,8 +115,8 @@ class DeviceTransport(Transport):
 
     @contextlib.contextmanager
     def fused(self, what: str) -> Iterator[None]:
-        """A stretch that all of the group's ranks run alike. Inside another, it is part of that."""
-        if _this_thread.stretch is not None:
+        """A region that all of the group's ranks run alike. Inside another, it is part of that."""
+        if _this_thread.region is not None:
             yield
             return
 
@@ -130,18 +130,18 @@ class DeviceTransport(Transport):
             smallest = min(other.peers.size for other in _transports if other.device == self.device)
         fewest_shards = -self.peers.largest(f"the start of {what}", -smallest)
         rendezvous = _C.Rendezvous(f"{what} in {self.peers.name}", self.peers.timeout.total_seconds(), agree)
-        with _switched_to(_Stretch(self, rendezvous, fewest_shards), self.device):
+        with _switched_to(FusedRegion(self, rendezvous, fewest_shards), self.device):
             yield
 
     def unfused(self) -> contextlib.AbstractContextManager[object]:
-        if _this_thread.stretch is None:
+        if _this_thread.region is None:
             return contextlib.nullcontext()
         _C.launch_pending(self.device)
         return _switched_to(None, self.device)
 
     def _run(self, how: Exchange, detail: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        stretch = _this_thread.stretch
-        if stretch is not None and (groups := stretch.scope._tiling_by(self)):
+        region = _this_thread.region
+        if region is not None and (groups := region.scope._tiling_by(self)):
             return _C.Collective(how.kind, how.combiner, *layout_of(self._world, groups)).record(tensors)
         with self.unfused():
             self._agree_once(how.what, detail)

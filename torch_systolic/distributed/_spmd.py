@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch._compile import _disable_dynamo
 from torch.fx import Node
 
-from torch_systolic import _environment
+from torch_systolic._host import environment
 from torch_systolic.distributed._device import DeviceTransport
 from torch_systolic.distributed._group import groups
 
@@ -23,7 +23,7 @@ Runner = Callable[[list[Any]], Any]
 
 def _fusing_transport(group: dist.ProcessGroup | None) -> DeviceTransport | None:
     found = groups.get(group) if isinstance(group, dist.ProcessGroup) else None
-    if found is None or not _environment.flag("TORCH_TPU_FUSE_COLLECTIVES", default=True):
+    if found is None or not environment.flag("TORCH_TPU_FUSE_COLLECTIVES", default=True):
         return None
     return found.transport if isinstance(found.transport, DeviceTransport) else None
 
@@ -47,9 +47,9 @@ class _SpmdSafe:
     @_disable_dynamo
     def _begin(self) -> None:
         transport = _fusing_transport(dist.group.WORLD if self._group is None else self._group)
-        stretch = transport.fused("spmd_safe") if transport else contextlib.nullcontext()
-        stretch.__enter__()
-        self._entered.append(stretch)
+        region = transport.fused("spmd_safe") if transport else contextlib.nullcontext()
+        region.__enter__()
+        self._entered.append(region)
 
     @_disable_dynamo
     def _end(self, *error: Any) -> None:

@@ -1,9 +1,9 @@
 """What a program would cost on a TPU, from the TPU's own compiler and with no chip."""
 
-from torch_systolic._libtpu import MissingLibtpuError
+from torch_systolic._host.libtpu import MissingLibtpuError
+from torch_systolic._host.slices import UnknownTpuError
 from torch_systolic.plan._compiler import Compiler, Estimate, compile_for
 from torch_systolic.plan._plan import Plan, plan
 from torch_systolic.plan._report import Report
-from torch_systolic.plan._targets import UnknownTpuError
 
 __all__ = ["Compiler", "Estimate", "MissingLibtpuError", "Plan", "Report", "UnknownTpuError", "compile_for", "plan"]

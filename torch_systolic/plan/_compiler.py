@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from torch_systolic import _libtpu
+from torch_systolic._host import libtpu
+from torch_systolic._host.slices import find_target
 from torch_systolic.plan import _hlo, _loops
 from torch_systolic.plan._products import products_in
-from torch_systolic.plan._targets import find_target
 
 _WORKER = "torch_systolic.plan._worker"
 
@@ -80,7 +80,7 @@ class Compiler:
 
     def __init__(self, tpu: str) -> None:
         self.target = find_target(tpu)
-        _libtpu.library_path()
+        libtpu.library_path()
         self._start()
 
     def _start(self) -> None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_systolic._protobuf import Message
+from torch_systolic._host.protobuf import Message
 
 # xla.PrimitiveType: its name, the name that PyTorch users know, its bytes, and its name in MLIR.
 ELEMENTS = {

@@ -3,9 +3,9 @@
 import html
 import math
 
-from torch_systolic.cli._format import size
+from torch_systolic._host.formatting import size
 from torch_systolic.plan import _sections
-from torch_systolic.plan._report import Report
+from torch_systolic.plan._findings import Findings
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -43,7 +43,7 @@ def _element(tag: str, *children: str, **attributes: object) -> _Markup:
     return _Markup(f"<{tag}{named}>{inner}</{tag}>")
 
 
-def page(report: Report) -> str:
+def page(report: Findings) -> str:
     title, verdict = _sections.title(report), _sections.verdict(report)
     body = [_element("h1", title), _element("p", verdict, class_="good" if verdict.startswith("Fits") else "bad")]
     for section in _sections.sections(report):
@@ -80,7 +80,7 @@ def _chart(label: str, height: int, shapes: list[_Markup]) -> list[_Markup]:
     return [_element("div", chart, class_="scroll")]
 
 
-def _memory_chart(report: Report) -> list[_Markup]:
+def _memory_chart(report: Findings) -> list[_Markup]:
     """A bar for each of the largest programs, against the device's capacity."""
     programs = _sections.largest_programs(report)
     if not programs:
@@ -107,7 +107,7 @@ def _memory_chart(report: Report) -> list[_Markup]:
     return _chart("Peak memory of each program against the device's", bottom + 30, shapes)
 
 
-def _roofline(report: Report) -> list[_Markup]:
+def _roofline(report: Findings) -> list[_Markup]:
     """The flops a second that the estimates imply, against flops a byte. Both axes are in powers of ten."""
     points = {
         one.number: (math.log10(one.flops / one.bytes_accessed), math.log10(one.flops / one.estimated_seconds))

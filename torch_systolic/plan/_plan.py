@@ -5,16 +5,18 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from torch_systolic import _C, _events, tpu
-from torch_systolic.cli._format import size
+from torch_systolic import _C, tpu
+from torch_systolic._host.formatting import size
+from torch_systolic._runtime import events
+from torch_systolic._runtime.compile_check import lowering_for_tpu
 from torch_systolic.distributed import as_rank_zero
 from torch_systolic.plan import _stablehlo
 from torch_systolic.plan._compiler import Compiler
 from torch_systolic.plan._dry import dry_run
-from torch_systolic.plan._gate import lowering_for_tpu
+from torch_systolic.plan._findings import Hazard, Tpu
 from torch_systolic.plan._pricing import Priced, price
 from torch_systolic.plan._recording import Recorded, Recording, tensors_on
-from torch_systolic.plan._report import Hazard, Report, Tpu
+from torch_systolic.plan._report import Report
 
 Progress = Callable[[str], object]
 
@@ -62,7 +64,7 @@ def plan(tpu_name: str, /, *, dry: bool = False, progress: Progress | None = Non
             planned, recording = Plan(), Recording()
             tpu.init()
             _launch_pending_work()
-            with _dry_run_on(device) if dry else contextlib.nullcontext(), _events.observe(recording.note):
+            with _dry_run_on(device) if dry else contextlib.nullcontext(), events.observe(recording.note):
                 yield planned
                 if planned.is_complete:
                     _launch_pending_work()

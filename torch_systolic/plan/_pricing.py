@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from torch_systolic._generations import Generation
-from torch_systolic.cli._format import size
+from torch_systolic._host.formatting import size
+from torch_systolic._host.generations import Generation
 from torch_systolic.plan._compiler import Compiler, Estimate
+from torch_systolic.plan._findings import Fusion, Program, Tensors
 from torch_systolic.plan._hlo import Instruction
 from torch_systolic.plan._liveness import temporaries_at_peak
 from torch_systolic.plan._recording import Recorded
-from torch_systolic.plan._report import Fusion, Program, Tensors
 
 _MOST_FUSIONS = 20
 # With this the compiler finishes a program that does not fit, and so tells what is large in it.

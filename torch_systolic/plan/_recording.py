@@ -4,8 +4,9 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch_systolic import _C, _events
-from torch_systolic.plan._report import Tensors
+from torch_systolic import _C
+from torch_systolic._runtime import events
+from torch_systolic.plan._findings import Tensors
 
 
 @dataclass
@@ -39,18 +40,18 @@ class Recording:
         self.fallbacks: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
 
-    def note(self, event: _events.Event) -> None:
+    def note(self, event: events.Event) -> None:
         place = str(event.line) if event.line.file else ""
         with self._lock:
-            if isinstance(event, _events.Launch):
+            if isinstance(event, events.Launch):
                 self._note_launch(event, place)
-            elif isinstance(event, _events.HostRead):
+            elif isinstance(event, events.HostRead):
                 self.reads[place] += 1
                 self.bytes_read[place] += event.bytes
-            elif isinstance(event, _events.Fallback):
+            elif isinstance(event, events.Fallback):
                 self.fallbacks[event.op, place] += 1
 
-    def _note_launch(self, launch: _events.Launch, place: str) -> None:
+    def _note_launch(self, launch: events.Launch, place: str) -> None:
         recorded = self.programs.setdefault(launch.program.key, Recorded(launch.program, place))
         recorded.runs += 1
         if launch.resident_bytes > recorded.resident_bytes:

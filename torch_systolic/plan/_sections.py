@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch_systolic.cli._format import size
-from torch_systolic.plan._report import Program, Report
+from torch_systolic._host.formatting import size
+from torch_systolic.plan._findings import Findings, Program, is_too_large
 
 _MOST_ROWS = 10
 _ADVICE = {
@@ -43,37 +43,37 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Findings) -> str:
     if not report.programs and not report.peak_bytes:
         return 'Nothing to plan: no program ran on the device. Move the model there with .to("tpu"), and read a result'
     capacity = f"the {size(report.tpu.hbm_bytes)} on one {report.tpu.kind}"
     share = f"{report.peak_bytes / report.tpu.hbm_bytes:.0%}"
-    if not report.fits:
+    if is_too_large(report):
         is_exact = all(program.flops is not None for program in report.programs)
         return (
             f"Does not fit: it needs {'' if is_exact else 'at least '}{size(report.peak_bytes)}, {share} of {capacity}"
         )
-    if any(program.status == "refused" for program in report.programs):
+    if not report.fits:
         return "Would not run: the TPU compiler refuses a program"
     return f"Fits: the peak is {size(report.peak_bytes)}, {share} of {capacity}"
 
 
-def title(report: Report) -> str:
+def title(report: Findings) -> str:
     return (
         f"{'Dry plan' if report.dry else 'Plan'} {f'of {report.command} ' * bool(report.command)}for {report.tpu.name}"
     )
 
 
-def largest_programs(report: Report) -> list[Program]:
+def largest_programs(report: Findings) -> list[Program]:
     return sorted(report.programs, key=lambda program: -program.peak_bytes)[: _MOST_ROWS // 2]
 
 
-def slowest_programs(report: Report) -> list[Program]:
+def slowest_programs(report: Findings) -> list[Program]:
     compiled = [program for program in report.programs if program.flops is not None]
     return sorted(compiled, key=lambda program: -_total_seconds(program))[:_MOST_ROWS]
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Findings) -> list[Section]:
     found = [_memory(report), _speed(report), _collectives(report), _hazards(report), Section("Notes", [*report.notes])]
     return [section for section in found if section.parts]
 
@@ -109,7 +109,7 @@ def _scaled(count: float) -> str:
     return f"{count:,.1f} P"
 
 
-def _memory(report: Report) -> Section:
+def _memory(report: Findings) -> Section:
     parts: list[str | Table] = []
     if programs := largest_programs(report):
         rows = [
@@ -140,7 +140,7 @@ def _memory(report: Report) -> Section:
     return Section("Memory", parts)
 
 
-def _speed(report: Report) -> Section:
+def _speed(report: Findings) -> Section:
     programs = slowest_programs(report)
     if not programs:
         return Section("", [])
@@ -185,7 +185,7 @@ def _speed(report: Report) -> Section:
     return Section("Speed (the compiler's estimates, not measurements)", parts)
 
 
-def _collectives(report: Report) -> Section:
+def _collectives(report: Findings) -> Section:
     calls: Counter[tuple[str, str, int, int, int, str]] = Counter()
     for program in report.programs:
         for one in program.collectives:
@@ -202,7 +202,7 @@ def _collectives(report: Report) -> Section:
     return Section("Collectives", [summary, table] if rows else [])
 
 
-def _hazards(report: Report) -> Section:
+def _hazards(report: Findings) -> Section:
     rows, advice = [], []
     for kind, remedy in _ADVICE.items():
         hazards = [hazard for hazard in report.hazards if hazard.kind == kind]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch_systolic.distributed import Traffic
+from torch_systolic.plan._findings import Collective
 from torch_systolic.plan._hlo import ELEMENTS
-from torch_systolic.plan._report import Collective
 
 # An op with regions has its name on one line, and its attributes, types and location on the line that closes them.
 _NAME = re.compile(r'\s*(?:%[%\d, ]+ = )?"\w+\.(\w+)"\(')

@@ -2,14 +2,14 @@
 
 import textwrap
 
-from torch_systolic.plan._report import Report
+from torch_systolic.plan._findings import Findings
 from torch_systolic.plan._sections import Table, printable, sections, title, verdict
 
 _WIDTH = 110
 _INDENT = "  "
 
 
-def page(report: Report) -> str:
+def page(report: Findings) -> str:
     blocks = [printable(f"{title(report)}") + "\n" + verdict(report)]
     for section in sections(report):
         parts = [_table(part) if isinstance(part, Table) else _paragraph(part) for part in section.parts]

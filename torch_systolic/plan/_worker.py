@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from torch_systolic.plan._targets import UnknownTpuError, find_target
+from torch_systolic._host.slices import UnknownTpuError, find_target
 
 
 def serve(tpu: str, connection: Connection) -> None:

@@ -4,8 +4,19 @@ import importlib
 from typing import Any
 
 from torch_systolic import _C
-from torch_systolic._explain.history import RecompilationWarning
-from torch_systolic._explain.report import Compilation, Report, explain
+from torch_systolic._runtime.explain.history import RecompilationWarning
+from torch_systolic._runtime.explain.report import Compilation, Report, explain
+from torch_systolic._runtime.modes import (
+    EagerMode,
+    Precision,
+    eager_mode,
+    get_eager_mode,
+    get_precision,
+    index_checks,
+    precision,
+    set_eager_mode,
+    size_buckets,
+)
 from torch_systolic.tpu import compiler, profiler
 from torch_systolic.tpu._devices import (
     Event,
@@ -39,17 +50,6 @@ from torch_systolic.tpu._memory import (
     memory_reserved,
     memory_stats,
     reset_peak_memory_stats,
-)
-from torch_systolic.tpu._modes import (
-    EagerMode,
-    Precision,
-    eager_mode,
-    get_eager_mode,
-    get_precision,
-    index_checks,
-    precision,
-    set_eager_mode,
-    size_buckets,
 )
 from torch_systolic.tpu._properties import DeviceProperties, get_device_name, get_device_properties
 from torch_systolic.tpu._random import (

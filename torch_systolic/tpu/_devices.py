@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import torch
 
-from torch_systolic import _C, _platform
+from torch_systolic import _C
+from torch_systolic._host import availability
+from torch_systolic._runtime import startup
 
 DeviceLike = torch.device | str | int | None
 
 
 def init() -> None:
     """Loads the plugin. The first use of the device does this by itself."""
-    from torch_systolic import _startup
-
-    _startup.start()
+    startup.start()
 
 
 def _lazy_init() -> None:
@@ -34,12 +34,12 @@ def is_available() -> bool:
 
     Also true in a distributed job that has used the device, since DTensor draws random numbers on no other.
     """
-    return _platform.is_available() or (_C.is_started() and torch.distributed.is_initialized())
+    return availability.is_available() or (_C.is_started() and torch.distributed.is_initialized())
 
 
 def device_count() -> int:
     """How many devices there are. With no chip and no variable set, 0 until the device is first used."""
-    return _C.device_count() if is_initialized() else _platform.expected_device_count()
+    return _C.device_count() if is_initialized() else availability.expected_device_count()
 
 
 def current_device() -> int:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from torch_systolic import _C, _origins, _protobuf
+from torch_systolic import _C
+from torch_systolic._host import protobuf
+from torch_systolic._runtime import origins
 from torch_systolic.tpu._devices import device_count, init, synchronize
 
 _running: tuple[_C.Profiler, Path] | None = None
@@ -40,7 +42,7 @@ def stop_trace() -> Path:
     finally:
         # Two traces of one second share a file, as protobuf merges messages that follow each other.
         with path.open("ab") as file:
-            file.write(_protobuf.without_padding(profiler.stop()))
+            file.write(protobuf.without_padding(profiler.stop()))
     return path
 
 
@@ -59,10 +61,10 @@ def named_scope(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"a scope's name must be a str, not {name!r}")
     if torch.compiler.is_compiling():
-        with torch.fx.traceback.annotate({_origins.SCOPE_ANNOTATION + name: name}):
+        with torch.fx.traceback.annotate({origins.SCOPE_ANNOTATION + name: name}):
             yield
     else:
-        with _origins.scope(name), torch.profiler.record_function(name.encode(errors="backslashreplace").decode()):
+        with origins.scope(name), torch.profiler.record_function(name.encode(errors="backslashreplace").decode()):
             yield
 
 

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_systolic._generations import GENERATIONS, Generation
+from torch_systolic._host.generations import GENERATIONS, Generation
 
 ROOT = Path("/")
 _GOOGLE = 0x1AE0

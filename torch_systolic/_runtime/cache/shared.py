@@ -17,16 +17,16 @@ def without_secrets(root: str) -> str:
     return re.sub(r"\?.*", "?***", re.sub(r"(?<=://)[^/]*@", "***@", root)) if "://" in root else root
 
 
-def start_courier(root: str, patience: int) -> int:
+def start_worker(root: str, patience: int) -> int:
     """Returns the descriptor of a socket that leads to it. If it cannot start, the first request warns of that."""
     ours, its = socket.socketpair()
     ours.setblocking(True)
     its.setblocking(True)
     with its:
         try:
-            courier = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("courier.py")],
-                env={**os.environ, "COURIER_ROOT": root, "COURIER_PATIENCE": str(patience)},
+            worker = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("shared_cache_worker.py")],
+                env={**os.environ, "SHARED_CACHE_ROOT": root, "SHARED_CACHE_PATIENCE": str(patience)},
                 stdin=its.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -35,14 +35,14 @@ def start_courier(root: str, patience: int) -> int:
             )
         except OSError:
             return ours.detach()
-    atexit.register(_finish, courier)
+    atexit.register(_finish, worker)
     return ours.detach()
 
 
-def _finish(courier: "subprocess.Popen[bytes]") -> None:
+def _finish(worker: "subprocess.Popen[bytes]") -> None:
     if _C.is_in_bad_fork():
         return
     with contextlib.suppress(KeyboardInterrupt):
         _C.finish_sharing()
-    courier.kill()
-    courier.wait()
+    worker.kill()
+    worker.wait()

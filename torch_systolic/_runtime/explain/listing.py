@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from torch_systolic._origins import Line
+from torch_systolic._runtime.origins import Line
 
 _OPENING = re.compile(r'"\w+\.(\w+)"\(([^)]*)\)')
 _ENDING = re.compile(

@@ -5,7 +5,8 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 
-from torch_systolic import _C, _environment
+from torch_systolic import _C
+from torch_systolic._host import environment
 
 
 class EagerMode(enum.Enum):
@@ -28,10 +29,10 @@ class Precision(enum.Enum):
 @functools.cache
 def apply_environment() -> None:
     """Once, and before the first call below, so that what the program asks for wins."""
-    if _environment.flag("TORCH_TPU_LAUNCH_BLOCKING", default=False):
+    if environment.flag("TORCH_TPU_LAUNCH_BLOCKING", default=False):
         _C.set_eager_mode(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING.value)
-    _C.set_check_indices(_environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
-    _C.set_size_buckets(_environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
+    _C.set_check_indices(environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
+    _C.set_size_buckets(environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
 
 
 def _number_of(member: enum.Enum, kind: type[enum.Enum]) -> int:

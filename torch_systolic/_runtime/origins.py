@@ -34,7 +34,7 @@ def install() -> None:
 @functools.cache
 def _code_folders() -> list[tuple[str, bool]]:
     """All code is the user's but PyTorch's, ours, Python's own and what FX generates. The first match counts."""
-    ours = [os.path.dirname(torch.__file__), os.path.dirname(__file__)]
+    ours = [os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))]
     python = os.path.dirname(contextlib.__file__)
     kinds = [(ours, False), ([os.path.join(python, "site-packages")], True), ([python], False)]
     folders = [(os.path.join(path, ""), is_users) for paths, is_users in kinds for path in paths]

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from torch_systolic import _C, _origins
+from torch_systolic import _C
+from torch_systolic._runtime import origins
 
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    line: _origins.Line
+    line: origins.Line
     """The user's line that forced it."""
 
 
@@ -61,7 +62,7 @@ _observers: list[Observer] = []
 
 def install(on_new_program: Callable[[NewProgram], None]) -> None:
     """`on_new_program` is called even while nobody observes, and before those who do."""
-    _origins.install()
+    origins.install()
     _C.set_observer(functools.partial(_deliver, on_new_program))
 
 
@@ -84,7 +85,7 @@ def observe(observer: Observer) -> Iterator[None]:
     _C.deliver_events()
     add_observer(observer)
     try:
-        with _origins.lines():
+        with origins.lines():
             yield
     finally:
         try:
@@ -94,7 +95,7 @@ def observe(observer: Observer) -> Iterator[None]:
 
 
 def _deliver(on_new_program: Callable[[NewProgram], None], raw_events: list[tuple[Any, ...]]) -> None:
-    line = _origins.users_line()
+    line = origins.users_line()
     for kind, *fields in raw_events:
         event = _KINDS[kind](line, *fields)
         if isinstance(event, NewProgram):

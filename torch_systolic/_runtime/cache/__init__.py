@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from torch_systolic import _C, _environment
-from torch_systolic._cache import shared
+from torch_systolic import _C
+from torch_systolic._host import environment
+from torch_systolic._runtime.cache import shared
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE")
@@ -29,12 +30,12 @@ class Settings(NamedTuple):
     @classmethod
     def from_environment(cls) -> Self:
         return cls(
-            _environment.flag("TORCH_TPU_CACHE", default=True),
+            environment.flag("TORCH_TPU_CACHE", default=True),
             _folder(),
-            parse_size(_environment.text("TORCH_TPU_CACHE_SIZE") or "5G", "TORCH_TPU_CACHE_SIZE"),
+            parse_size(environment.text("TORCH_TPU_CACHE_SIZE") or "5G", "TORCH_TPU_CACHE_SIZE"),
             _shared_root(),
-            _environment.integer("TORCH_TPU_SHARED_CACHE_TIMEOUT", default=10, least=1, most=3600),
-            _environment.flag("TORCH_TPU_CACHE_PRELOAD", default=True),
+            environment.integer("TORCH_TPU_SHARED_CACHE_TIMEOUT", default=10, least=1, most=3600),
+            environment.flag("TORCH_TPU_CACHE_PRELOAD", default=True),
         )
 
     @property
@@ -53,7 +54,7 @@ def start(settings: Settings) -> None:
         b"" if settings.is_folder_shared else os.fsencode(settings.folder),
         settings.most_bytes,
         os.fsencode(describe_machine()),
-        shared.start_courier(root, settings.shared_patience) if root else None,
+        shared.start_worker(root, settings.shared_patience) if root else None,
         os.fsencode(shared.without_secrets(root or "")),
     )
     if settings.preloads:
@@ -74,7 +75,7 @@ def describe_machine() -> str:
     if _C.platform() == "cpu":
         # XLA splits loops by the number of cores.
         lines += [f"architecture: {platform.machine()}", f"cores: {len(os.sched_getaffinity(0))}", *_cpu_lines()]
-    lines += [f"{name}: {_flags(value)}" for name in _COMPILER_VARIABLES if (value := _environment.text(name))]
+    lines += [f"{name}: {_flags(value)}" for name in _COMPILER_VARIABLES if (value := environment.text(name))]
     return "\n".join(lines)
 
 
@@ -84,7 +85,7 @@ def _describe_command() -> str:
     # The working directory may have been deleted.
     with contextlib.suppress(OSError):
         folder = os.getcwd()
-    return ascii((folder, sys.orig_argv, _environment.text("RANK")))
+    return ascii((folder, sys.orig_argv, environment.text("RANK")))
 
 
 def _finish_preloading() -> None:
@@ -94,15 +95,15 @@ def _finish_preloading() -> None:
 
 
 def _folder() -> Path:
-    if chosen := _environment.text("TORCH_TPU_CACHE_DIR"):
+    if chosen := environment.text("TORCH_TPU_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     # The XDG specification has a relative path ignored.
-    base = _environment.text("XDG_CACHE_HOME") or ""
+    base = environment.text("XDG_CACHE_HOME") or ""
     return Path(base if os.path.isabs(base) else os.path.abspath(os.path.expanduser("~/.cache")), "torch-systolic")
 
 
 def _shared_root() -> str | None:
-    root = _environment.text("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT")
+    root = environment.text("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT")
     return root if root is None or "://" in root else os.path.abspath(os.path.expanduser(root))
 
 

@@ -7,9 +7,10 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 
-from torch_systolic import _C, _events, _origins
-from torch_systolic._explain import history
-from torch_systolic._origins import Line
+from torch_systolic import _C
+from torch_systolic._runtime import events, origins
+from torch_systolic._runtime.explain import history
+from torch_systolic._runtime.origins import Line
 
 _VERBS = {
     "compiler": "compiled",
@@ -65,20 +66,20 @@ class Report:
             f"loaded {len(self.compilations) - len(compiled)}, launched {self.launches}"
         )
 
-    def _add(self, event: _events.Event) -> str | None:
+    def _add(self, event: events.Event) -> str | None:
         """Returns what is news about the event."""
         match event:
-            case _events.NewProgram(line, program, source, seconds, is_padded):
+            case events.NewProgram(line, program, source, seconds, is_padded):
                 number, difference = history.explain(program)
                 self.compilations.append(Compilation(number, source, seconds, line, is_padded, difference))
                 return str(self.compilations[-1])
-            case _events.HostRead(line):
+            case events.HostRead(line):
                 self.host_reads[line] += 1
                 return f"host read at {line}" if self.host_reads[line] == 1 else None
-            case _events.Fallback(line, op):
+            case events.Fallback(line, op):
                 self.fallbacks[op, line] += 1
                 return f"{op} runs on the CPU at {line}" if self.fallbacks[op, line] == 1 else None
-            case _events.Launch():
+            case events.Launch():
                 self.launches += 1
         return None
 
@@ -87,7 +88,7 @@ class Report:
 def explain() -> Iterator[Report]:
     """Reports the compiles, host reads and fallbacks of all threads. It does not run work that is left pending."""
     report = Report()
-    with _events.observe(report._add):
+    with events.observe(report._add):
         yield report
 
 
@@ -104,6 +105,6 @@ def explain_on_stderr() -> None:
             for total in report._totals():
                 say(total)
 
-    _origins.request_lines()
-    _events.add_observer(lambda event: say(report._add(event)))
+    origins.request_lines()
+    events.add_observer(lambda event: say(report._add(event)))
     atexit.register(say_totals)

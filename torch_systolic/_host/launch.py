@@ -9,8 +9,11 @@ from collections.abc import Sequence
 
 from torch._C._distributed_c10d import Store, TCPStore
 
-from torch_systolic import _chips, _environment, _libtpu, _platform
+from torch_systolic._host import availability, detection, environment, libtpu
+from torch_systolic._host.slices import UnknownTpuError, find_target
 
+# What `init_process_group` calls the backend. The first is the device's default.
+BACKEND_NAMES = ("tpu_dist", "tpu")
 _FIRST_PORT = 8476
 _MOST_RANKS = 10**6
 # By generation and by the number of processes. A fourth part counts the devices of a chip.
@@ -44,19 +47,19 @@ def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None 
 
 def claim_device_under_torchrun() -> None:
     """For a device that is used before `init_process_group`."""
-    size = _environment.integer("WORLD_SIZE", default=1, least=1, most=_MOST_RANKS)
-    claim_device(_environment.integer("RANK", default=0, least=0, most=size - 1), size, None)
+    size = environment.integer("WORLD_SIZE", default=1, least=1, most=_MOST_RANKS)
+    claim_device(environment.integer("RANK", default=0, least=0, most=size - 1), size, None)
 
 
 def claim_device(rank: int, world_size: int, store: Store | None) -> None:
     """Gives this process one device of the slice, unless its launcher has."""
     chips = _usable_chips()
-    is_claimed = _environment.text("CLOUD_TPU_TASK_ID") and _environment.text("TPU_PROCESS_PORT")
+    is_claimed = environment.text("CLOUD_TPU_TASK_ID") and environment.text("TPU_PROCESS_PORT")
     if chips is None or world_size == 1 or is_claimed:
         return
     usual = min(world_size, _devices_on_host(chips))
-    per_node = _environment.integer("LOCAL_WORLD_SIZE", default=usual, least=1, most=world_size)
-    local_rank = _environment.integer("LOCAL_RANK", default=rank % per_node, least=0, most=per_node - 1)
+    per_node = environment.integer("LOCAL_WORLD_SIZE", default=usual, least=1, most=world_size)
+    local_rank = environment.integer("LOCAL_RANK", default=rank % per_node, least=0, most=per_node - 1)
     if world_size % per_node != 0:
         raise _misfit(chips, f"a world size of {world_size}")
     nodes = world_size // per_node
@@ -72,16 +75,16 @@ def claim_device(rank: int, world_size: int, store: Store | None) -> None:
     chip = visible[local_rank % len(visible)] if visible else str(local_rank)
     os.environ.update(TPU_VISIBLE_CHIPS=chip, TPU_VISIBLE_DEVICES=chip, CLOUD_TPU_TASK_ID=str(task))
     os.environ["TPU_PROCESS_PORT"] = addresses[task].rpartition(":")[2]
-    _platform.answer_to_local_rank(local_rank)
+    availability.answer_to_local_rank(local_rank)
 
 
-def _usable_chips() -> _chips.Chips | None:
-    chips = _chips.find()
-    return chips if chips and chips.usable and _platform.runs_on_chips() else None
+def _usable_chips() -> detection.Chips | None:
+    chips = detection.find()
+    return chips if chips and chips.usable and availability.runs_on_chips() else None
 
 
 def _items(name: str) -> list[str]:
-    return [item.strip() for item in (_environment.text(name) or "").split(",") if item.strip()]
+    return [item.strip() for item in (environment.text(name) or "").split(",") if item.strip()]
 
 
 def _listed_hosts() -> list[str]:
@@ -92,20 +95,20 @@ def _visible() -> list[str]:
     return _items("TPU_VISIBLE_CHIPS") or _items("TPU_VISIBLE_DEVICES")
 
 
-def _devices_on_host(chips: _chips.Chips) -> int:
+def _devices_on_host(chips: detection.Chips) -> int:
     """One visible chip is a launcher's choice for this rank, and says nothing of the others."""
-    usable = _libtpu.visible_chips(chips) if len(_visible()) > 1 else chips.usable
+    usable = libtpu.visible_chips(chips) if len(_visible()) > 1 else chips.usable
     return usable * chips.generation.devices_per_chip
 
 
 def _numbers(name: str) -> list[int] | None:
-    value = _environment.text(name)
+    value = environment.text(name)
     if value is not None and not re.fullmatch(r"[1-9]\d*([,x][1-9]\d*){1,3}", value.strip()):
         raise ValueError(f"{name} is {value!r}; set it to the sizes of two to four axes, or unset it")
     return None if value is None else [int(size) for size in re.split("[,x]", value)]
 
 
-def _stated_shape(chips: _chips.Chips) -> list[int] | None:
+def _stated_shape(chips: detection.Chips) -> list[int] | None:
     """The slice's devices along each axis, if the environment tells."""
     if chosen := _numbers("TPU_PROCESS_BOUNDS"):
         return chosen
@@ -114,9 +117,7 @@ def _stated_shape(chips: _chips.Chips) -> list[int] | None:
     return _with_cores(chips, shape) if shape else None
 
 
-def _usual_shape(chips: _chips.Chips, devices: int) -> list[int] | None:
-    from torch_systolic.plan._targets import UnknownTpuError, find_target
-
+def _usual_shape(chips: detection.Chips, devices: int) -> list[int] | None:
     generation = chips.generation
     units = devices // generation.devices_per_chip * generation.cloud_units_per_chip
     try:
@@ -125,18 +126,18 @@ def _usual_shape(chips: _chips.Chips, devices: int) -> list[int] | None:
         return None
 
 
-def _with_cores(chips: _chips.Chips, shape: Sequence[int]) -> list[int]:
+def _with_cores(chips: detection.Chips, shape: Sequence[int]) -> list[int]:
     cores = chips.generation.devices_per_chip
     return [*shape, 1][:3] + ([cores] if cores > 1 else [])
 
 
-def _bounds(chips: _chips.Chips, nodes: int, per_node: int) -> str:
+def _bounds(chips: detection.Chips, nodes: int, per_node: int) -> str:
     generation, devices, size = chips.generation, _devices_on_host(chips), nodes * per_node
     shape = _stated_shape(chips)
     if nodes == 1 and _hosts_in_slice(chips) == 1:
-        if shape and math.prod(shape) == size <= devices and _environment.text("TPU_PROCESS_BOUNDS"):
+        if shape and math.prod(shape) == size <= devices and environment.text("TPU_PROCESS_BOUNDS"):
             return ",".join(map(str, shape))
-        if size in _sizes_on_one_host(chips) and not _environment.text("TPU_PROCESS_BOUNDS"):
+        if size in _sizes_on_one_host(chips) and not environment.text("TPU_PROCESS_BOUNDS"):
             return _ONE_HOST[generation.name][size]
     elif per_node == devices and len(_listed_hosts()) in (0, nodes) and generation.name in _ONE_HOST:
         shape = shape or _usual_shape(chips, size)
@@ -145,15 +146,15 @@ def _bounds(chips: _chips.Chips, nodes: int, per_node: int) -> str:
     raise _misfit(chips, f"a world size of {size} ({nodes} x {per_node} processes)")
 
 
-def _hosts_in_slice(chips: _chips.Chips) -> int:
+def _hosts_in_slice(chips: detection.Chips) -> int:
     return len(_listed_hosts()) or max(math.prod(_stated_shape(chips) or []) // _devices_on_host(chips), 1)
 
 
-def _sizes_on_one_host(chips: _chips.Chips) -> list[int]:
+def _sizes_on_one_host(chips: detection.Chips) -> list[int]:
     return [1, *(size for size in _ONE_HOST.get(chips.generation.name, {}) if size <= _devices_on_host(chips))]
 
 
-def _misfit(chips: _chips.Chips, what: str) -> RuntimeError:
+def _misfit(chips: detection.Chips, what: str) -> RuntimeError:
     devices, hosts = _devices_on_host(chips), _hosts_in_slice(chips)
     if hosts > 1:
         fits = f"1 or {hosts * devices} (torchrun --nnodes {hosts} --nproc-per-node {devices})"
@@ -172,7 +173,7 @@ def _describe_slice(bounds: str, hosts: Sequence[str], per_node: int) -> None:
     # libtpu has an older name for each of these, which a TPU VM sets for one process a host.
     os.environ.update(TPU_PROCESS_BOUNDS=bounds, TPU_HOST_BOUNDS=bounds, ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     os.environ.update(TPU_CHIPS_PER_PROCESS_BOUNDS=one_chip, TPU_CHIPS_PER_HOST_BOUNDS=one_chip)
-    if hosts and not _environment.text("TPU_PROCESS_ADDRESSES"):
+    if hosts and not environment.text("TPU_PROCESS_ADDRESSES"):
         ports = range(_FIRST_PORT, _FIRST_PORT + per_node)
         os.environ["TPU_PROCESS_ADDRESSES"] = ",".join(f"{host}:{port}" for host in hosts for port in ports)
 
@@ -182,7 +183,7 @@ def _find_hosts(node: int, nodes: int, store: Store | None) -> tuple[list[str], 
     name = socket.gethostname()
     # A TPU VM's name ends in its worker id.
     suffix = re.search(r"-w-(\d+)$", name.partition(".")[0])
-    worker = _environment.integer("TPU_WORKER_ID", default=int(suffix[1]) if suffix else node, least=0, most=nodes - 1)
+    worker = environment.integer("TPU_WORKER_ID", default=int(suffix[1]) if suffix else node, least=0, most=nodes - 1)
     if listed := _listed_hosts():
         return listed, worker
     store = store or _torchruns_store()
@@ -194,7 +195,7 @@ def _find_hosts(node: int, nodes: int, store: Store | None) -> tuple[list[str], 
 
 
 def _torchruns_store() -> Store:
-    if _environment.text("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if environment.text("TORCHELASTIC_USE_AGENT_STORE") != "True":
         raise RuntimeError(
             "the TPU was used before the hosts of its slice knew each other; call init_process_group first, or set "
             "TPU_WORKER_HOSTNAMES"

@@ -4,8 +4,8 @@ import importlib.util
 import os
 from pathlib import Path
 
-from torch_systolic import _environment
-from torch_systolic._chips import Chips
+from torch_systolic._host import environment
+from torch_systolic._host.detection import Chips
 
 INSTALL = 'install the extra `tpu`: pip install "torch-systolic[tpu]"'
 _LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
@@ -26,7 +26,7 @@ def file_in_package(package: str, name: str) -> str | None:
 
 
 def library_path() -> str:
-    if chosen := _environment.text("TPU_LIBRARY_PATH"):
+    if chosen := environment.text("TPU_LIBRARY_PATH"):
         if not Path(chosen).is_file():
             raise MissingLibtpuError(f"TPU_LIBRARY_PATH is {chosen!r}, which is no file; unset it and {INSTALL}")
         return str(Path(chosen).resolve())
@@ -42,7 +42,7 @@ def skip_metadata_server() -> None:
 
 def visible_chips(chips: Chips) -> int:
     """How many of the host's chips libtpu will take."""
-    listed = _environment.text("TPU_VISIBLE_CHIPS") or _environment.text("TPU_VISIBLE_DEVICES")
+    listed = environment.text("TPU_VISIBLE_CHIPS") or environment.text("TPU_VISIBLE_DEVICES")
     return min(chips.usable, len(listed.split(","))) if listed else chips.usable
 
 

@@ -7,9 +7,10 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from torch_systolic import _C, _cache, _environment, _origins, _patches, _platform
-from torch_systolic._explain import report
-from torch_systolic.tpu import _modes
+from torch_systolic import _C, _patches
+from torch_systolic._host import availability, environment, plugins
+from torch_systolic._runtime import cache, compile_check, modes, origins
+from torch_systolic._runtime.explain import report
 
 _starting = threading.RLock()
 
@@ -20,18 +21,18 @@ def start() -> None:
         if _C.is_started():
             return
         _apply_environment()
-        plugin = _platform.choose_plugin()
-        cache = _cache.Settings.from_environment()
-        explains = _environment.flag("TORCH_TPU_EXPLAIN", default=False)
-        with _quiet_plugin_log(), _extra_xla_flags(plugin.xla_flags), _platform.explaining_failure(plugin):
+        plugin = plugins.choose_plugin()
+        cache_settings = cache.Settings.from_environment()
+        explains = environment.flag("TORCH_TPU_EXPLAIN", default=False)
+        with _quiet_plugin_log(), _extra_xla_flags(plugin.xla_flags), plugins.explaining_failure(plugin):
             _C.start(plugin.path, plugin.client_options)
         atexit.register(_C.finish_launches)
-        _cache.start(cache)
+        cache.start(cache_settings)
         _patches.install()
         if explains:
             report.explain_on_stderr()
-        if _environment.text("TORCH_TPU_DUMP"):
-            _origins.request_lines()
+        if environment.text("TORCH_TPU_DUMP"):
+            origins.request_lines()
         if plugin.notice and sys.stderr is not None:
             print(f"torch-systolic: {plugin.notice}", file=sys.stderr)
 
@@ -67,14 +68,12 @@ def _extra_xla_flags(flags: str) -> Iterator[None]:
 
 
 def _apply_environment() -> None:
-    _modes.apply_environment()
-    if local_rank := _platform.torchrun_number("LOCAL_RANK"):
-        _platform.answer_to_local_rank(local_rank)
-    _C.set_forbid_fallback(_environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
-    _C.set_cached_executables(_environment.integer("TORCH_TPU_CACHED_EXECUTABLES", default=1024, least=1, most=10**6))
-    dump = _environment.text("TORCH_TPU_DUMP")
+    modes.apply_environment()
+    if local_rank := availability.torchrun_number("LOCAL_RANK"):
+        availability.answer_to_local_rank(local_rank)
+    _C.set_forbid_fallback(environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
+    _C.set_cached_executables(environment.integer("TORCH_TPU_CACHED_EXECUTABLES", default=1024, least=1, most=10**6))
+    dump = environment.text("TORCH_TPU_DUMP")
     _C.set_dump_directory(os.fsencode(os.path.abspath(os.path.expanduser(dump))) if dump else b"")
-    if tpus := _environment.text("TORCH_TPU_COMPILE_FOR"):
-        from torch_systolic.plan import _gate
-
-        _gate.install(tpus)
+    if tpus := environment.text("TORCH_TPU_COMPILE_FOR"):
+        compile_check.install(tpus)

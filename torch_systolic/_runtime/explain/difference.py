@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Sequence
 
 from torch_systolic import _C
-from torch_systolic._explain import listing
-from torch_systolic._explain.listing import Listing
+from torch_systolic._runtime.explain import listing
+from torch_systolic._runtime.explain.listing import Listing
 
 # How many programs are read in full to find the nearest.
 _CANDIDATES = 4

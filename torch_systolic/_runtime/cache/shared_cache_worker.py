@@ -144,7 +144,9 @@ def serve(connection: socket.socket, store: Store) -> None:
 
 if __name__ == "__main__":
     try:
-        serve(socket.socket(fileno=0), Store(os.environ["COURIER_ROOT"], float(os.environ["COURIER_PATIENCE"])))
+        serve(
+            socket.socket(fileno=0), Store(os.environ["SHARED_CACHE_ROOT"], float(os.environ["SHARED_CACHE_PATIENCE"]))
+        )
     finally:
         # A client library may wait at exit for a request that hangs.
         os._exit(0)

@@ -1,11 +1,12 @@
-"""The names of TPUs."""
+"""The names and shapes of TPU slices."""
 
 import math
 import re
 from typing import NamedTuple
 
-from torch_systolic import _C, _libtpu
-from torch_systolic._generations import GENERATIONS, Generation
+from torch_systolic import _C
+from torch_systolic._host import libtpu
+from torch_systolic._host.generations import GENERATIONS, Generation
 
 _KNOWN = {generation.name: generation for generation in GENERATIONS if generation.topology}
 _ALIASES = {"v5litepod": "v5e", "v5": "v5p", "7x": "tpu7x", "v7x": "tpu7x"}
@@ -33,8 +34,8 @@ class Target(NamedTuple):
 
     def load_topology(self) -> _C.Topology:
         """Loads libtpu into this process."""
-        path = _libtpu.library_path()
-        _libtpu.prepare_to_compile()
+        path = libtpu.library_path()
+        libtpu.prepare_to_compile()
         family, _, host = str(self.generation.topology).partition(":")
         # libtpu knows nothing smaller than a host, of which a program can use a part.
         bounds = "x".join(map(str, self.bounds)) if math.prod(self.bounds) > 2 else host

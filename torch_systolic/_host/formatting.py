@@ -1,3 +1,5 @@
+"""Sizes and lists of fields, for people to read."""
+
 from collections.abc import Mapping
 
 

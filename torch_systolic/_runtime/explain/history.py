@@ -8,8 +8,8 @@ import warnings
 from typing import NamedTuple
 
 from torch_systolic import _C
-from torch_systolic._events import NewProgram
-from torch_systolic._explain import difference
+from torch_systolic._runtime.events import NewProgram
+from torch_systolic._runtime.explain import difference
 
 _COMPILES_THAT_WARN = 10
 _REMEMBERED_STACKS = 4096

@@ -4,18 +4,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_systolic import _C, _platform
-
-NAME = "tpu_dist"
+from torch_systolic import _C
+from torch_systolic._host import availability
+from torch_systolic._host.launch import BACKEND_NAMES
 
 
 def install() -> None:
     if not dist.is_available():
         return
-    # The first becomes the device's default.
-    for name in (NAME, "tpu"):
+    for name in BACKEND_NAMES:
         dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu", "cpu"])
-    _C.set_availability(_platform.is_available)
+    _C.set_availability(availability.is_available)
 
 
 def _create(options: Any, backend_options: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from torch_systolic import _C
-from torch_systolic.plan._targets import find_target
+from torch_systolic._host.slices import find_target
 
 
 @contextlib.contextmanager

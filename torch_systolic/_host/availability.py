@@ -1,0 +1,48 @@
+"""Which devices this process will have, as far as that is known before a plugin is loaded."""
+
+import os
+
+from torch_systolic import _C
+from torch_systolic._host import detection, environment, libtpu
+
+# PyTorch keeps a device's index in a signed byte.
+_MOST_DEVICES = 127
+
+
+def is_available() -> bool:
+    """Whether programs that take any accelerator they can find should take this one."""
+    chips = detection.find()
+    return environment.text("TORCH_TPU_PLATFORM") is not None or (chips is not None and chips.usable > 0)
+
+
+def runs_on_chips() -> bool:
+    """Whether libtpu is, or will be, the plugin."""
+    platform = environment.text("TORCH_TPU_PLATFORM")
+    return platform == "tpu" or (platform is None and detection.find() is not None)
+
+
+def torchrun_number(name: str) -> int:
+    """0 outside torchrun. Other launchers write such things as -1."""
+    value = (environment.text(name) or "").strip()
+    return int(value) if value.isdecimal() and int(value) <= _MOST_DEVICES else 0
+
+
+def answer_to_local_rank(index: int) -> None:
+    """Makes tpu:`index` another name for this process's one device, as scripts written for CUDA expect."""
+    _C.set_local_rank(index)
+    # DDP would look a stream up by that index, in a list with one entry for each device.
+    os.environ.setdefault("PYTORCH_DDP_USE_SIDE_STREAM", "0")
+
+
+def expected_device_count() -> int:
+    """The count before the plugin is loaded."""
+    if environment.text("TORCH_TPU_PLATFORM") in (None, "tpu") and (chips := detection.find()):
+        return libtpu.visible_chips(chips) * chips.generation.devices_per_chip
+    if not (is_available() or environment.text("TORCH_TPU_CPU_DEVICES")):
+        return 0
+    # As on a host with chips, so that PyTorch takes tpu:LOCAL_RANK as a `device_id`.
+    return max(cpu_device_count(), torchrun_number("LOCAL_WORLD_SIZE"))
+
+
+def cpu_device_count() -> int:
+    return environment.integer("TORCH_TPU_CPU_DEVICES", default=1, least=1, most=_MOST_DEVICES)

@@ -1,0 +1,1 @@
+"""The Python side of the runtime: start-up, modes, events and the cache."""
