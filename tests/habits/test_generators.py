@@ -6,6 +6,8 @@ import pickle
 import pytest
 import torch
 
+from tests.support import run_python
+
 
 def draw(generator=None):
     return torch.rand(4, device="tpu", generator=generator).tolist()
@@ -61,3 +63,33 @@ def test_foreign_generators_and_states_are_refused():
         torch.tpu.set_rng_state(torch.get_rng_state())
     with pytest.raises(RuntimeError, match="tpu:99"):
         torch.tpu.get_rng_state(99)
+
+
+def test_a_rank_seeds_and_saves_its_device_by_its_local_rank():
+    run_python(
+        """
+        import torch
+
+        def draw():
+            return torch.rand(4, device="tpu:1").tolist()
+
+        torch.tpu.set_device(1)
+        torch.tpu.manual_seed(5)
+        early, all_early = torch.tpu.get_rng_state(), torch.tpu.get_rng_state_all()
+        with torch.random.fork_rng(device_type="tpu", devices=range(torch.tpu.device_count())):
+            first = draw()
+        assert first == torch.rand(4, device="tpu", generator=torch.Generator("tpu").manual_seed(5)).tolist()
+        with torch.random.fork_rng(devices=[1], device_type="tpu"):
+            assert draw() == first
+        assert [draw() == first for _ in range(2)] == [True, False]
+        for name in ("tpu:0", "tpu:1"):
+            torch.tpu.set_rng_state(early, name)
+            assert draw() == first
+        # Only a list's first state has ever been the rank's.
+        torch.tpu.set_rng_state_all([all_early[0], *[torch.zeros_like(early)] * 2])
+        assert draw() == first
+        """,
+        LOCAL_RANK="1",
+        LOCAL_WORLD_SIZE="3",
+        TORCH_TPU_PLATFORM="cpu",
+    )

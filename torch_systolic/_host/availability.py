@@ -8,6 +8,8 @@ from torch_systolic._host import detection, environment, libtpu
 # PyTorch keeps a device's index in a signed byte.
 _MOST_DEVICES = 127
 
+_local_rank: int | None = None
+
 
 def is_available() -> bool:
     """Whether programs that take any accelerator they can find should take this one."""
@@ -29,9 +31,21 @@ def torchrun_number(name: str) -> int:
 
 def answer_to_local_rank(index: int) -> None:
     """Makes tpu:`index` another name for this process's one device, as scripts written for CUDA expect."""
+    global _local_rank
+    _local_rank = index
     _C.set_local_rank(index)
     # DDP would look a stream up by that index, in a list with one entry for each device.
     os.environ.setdefault("PYTORCH_DDP_USE_SIDE_STREAM", "0")
+
+
+def real_index(index: int) -> int:
+    """The device that tpu:`index` means, also before the plugin is loaded: 0 if that is the rank's other name for it."""
+    if index != (torchrun_number("LOCAL_RANK") if _local_rank is None else _local_rank):
+        return index
+    if _C.is_started():
+        return 0 if _C.is_in_bad_fork() or _C.device_count() == 1 else index
+    # On chips a rank will take one device.
+    return 0 if runs_on_chips() or cpu_device_count() == 1 else index
 
 
 def expected_device_count() -> int:

@@ -1,20 +1,17 @@
 """Programs as a TPU would get them, wherever they run."""
 
 import contextlib
-from collections.abc import Iterator
 
 from torch_systolic import _C
 from torch_systolic._host.slices import find_target
+from torch_systolic._runtime.setting import Setting
+
+_lowers_for_tpu = Setting(False, lambda stack: _C.set_lowers_for_tpu(stack[-1]))
 
 
-@contextlib.contextmanager
-def lowering_for_tpu() -> Iterator[None]:
+def lowering_for_tpu() -> contextlib.AbstractContextManager[None]:
     """In the block, programs are printed in the forms that suit a TPU."""
-    _C.set_lowers_for_tpu(True)
-    try:
-        yield
-    finally:
-        _C.set_lowers_for_tpu(False)
+    return _lowers_for_tpu.block(True)
 
 
 def install(names: str) -> None:

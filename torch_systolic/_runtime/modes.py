@@ -3,10 +3,11 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torch_systolic import _C
 from torch_systolic._host import environment
+from torch_systolic._runtime.setting import Setting
 
 
 class EagerMode(enum.Enum):
@@ -26,13 +27,19 @@ class Precision(enum.Enum):
     HIGHEST = 2
 
 
+_eager_mode = Setting(EagerMode.DEFER_AND_FUSE.value, lambda stack: _C.set_eager_mode(stack[-1]))
+_precision: Setting[int | None] = Setting(None, lambda stack: _C.override_precision(stack[-1]))
+_index_checks = Setting(True, lambda stack: _C.set_check_indices(stack[-1]))
+_size_buckets = Setting(True, lambda stack: _C.set_size_buckets(stack[-1]))
+
+
 @functools.cache
 def apply_environment() -> None:
     """Once, and before the first call below, so that what the program asks for wins."""
     if environment.flag("TORCH_TPU_LAUNCH_BLOCKING", default=False):
-        _C.set_eager_mode(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING.value)
-    _C.set_check_indices(environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
-    _C.set_size_buckets(environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
+        _eager_mode.set(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING.value)
+    _index_checks.set(environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
+    _size_buckets.set(environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
 
 
 def _number_of(member: enum.Enum, kind: type[enum.Enum]) -> int:
@@ -50,11 +57,8 @@ def get_eager_mode() -> EagerMode:
 
 def set_eager_mode(mode: EagerMode) -> contextlib.AbstractContextManager[object]:
     """Sets the mode at once. Used in a `with` statement, it sets it back when the block ends."""
-    previous = get_eager_mode()
-    _C.set_eager_mode(_number_of(mode, EagerMode))
-    restore = contextlib.ExitStack()
-    restore.callback(_C.set_eager_mode, previous.value)
-    return restore
+    apply_environment()
+    return _eager_mode.set(_number_of(mode, EagerMode))
 
 
 @contextlib.contextmanager
@@ -72,29 +76,17 @@ def get_precision() -> Precision:
 @contextlib.contextmanager
 def precision(level: Precision) -> Iterator[None]:
     """Overrides `torch.set_float32_matmul_precision` for the ops that are recorded inside a `with` block."""
-    previous = _C.override_precision(_number_of(level, Precision))
-    try:
+    with _precision.block(_number_of(level, Precision)):
         yield
-    finally:
-        _C.override_precision(previous)
-
-
-@contextlib.contextmanager
-def _switched(read: Callable[[], bool], write: Callable[[bool], None], enabled: bool) -> Iterator[None]:
-    apply_environment()
-    previous = read()
-    write(enabled)
-    try:
-        yield
-    finally:
-        write(previous)
 
 
 def index_checks(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Turns the check of index values on or off. Unchecked, a bad index is clamped in a read and dropped in a write."""
-    return _switched(_C.checks_indices, _C.set_check_indices, enabled)
+    apply_environment()
+    return _index_checks.block(enabled)
 
 
 def size_buckets(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Turns the padding of changing sizes on or off, for the programs that run inside a `with` block."""
-    return _switched(_C.uses_size_buckets, _C.set_size_buckets, enabled)
+    apply_environment()
+    return _size_buckets.block(enabled)

@@ -5,12 +5,17 @@ from collections.abc import Iterable
 import torch
 
 from torch_systolic import _C
+from torch_systolic._host import availability
 from torch_systolic.tpu._devices import DeviceLike, device_count, index_of
 
 
 def _generator(device: DeviceLike = None) -> torch.Generator:
-    index = index_of(device)
-    if index >= max(device_count(), 1):
+    return _generator_at(availability.real_index(index_of(device)))
+
+
+def _generator_at(index: int) -> torch.Generator:
+    # Until its first use a rank counts its host's devices, and a state that it saved then must be taken back later.
+    if not 0 <= index < max(device_count(), availability.torchrun_number("LOCAL_WORLD_SIZE"), 1):
         raise RuntimeError(f"there is no device tpu:{index}; torch.tpu.device_count() is {device_count()}")
     return _C.default_generator(index)
 
@@ -46,9 +51,9 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "tpu") -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state(index) for index in range(max(device_count(), 1))]
+    return [_generator_at(index).get_state() for index in range(max(device_count(), 1))]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
     for index, state in enumerate(new_states):
-        set_rng_state(state, index)
+        _generator_at(index).set_state(state.cpu())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from torch_systolic import _C
+from torch_systolic._runtime.setting import Setting
 from torch_systolic.tpu._devices import init
 
 Option = bool | int | float | str
@@ -14,7 +15,9 @@ _EFFORTS = ("xla_optimization_level", "xla_memory_fitting_level")
 # xla.ExecutionOptions.EffortLevel
 _EFFORT_LEVELS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}
 
-_in_force: dict[str, Option] = {}
+_options: Setting[dict[str, Option]] = Setting(
+    {}, lambda stack: _C.set_compiler_options({name: value for one in stack for name, value in one.items()})
+)
 
 
 @contextlib.contextmanager
@@ -23,21 +26,14 @@ def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
 
     Work that is pending at the block's end is launched then. An inner block adds to the options of an outer one.
     """
-    global _in_force
     if not isinstance(options, Mapping):
         raise TypeError(f"expected a dict from the names of XLA's flags to values but got {options!r}")
-    outer = _in_force
-    merged = outer | {name: _value_for_xla(name, value) for name, value in options.items()}
+    own = {name: _value_for_xla(name, value) for name, value in options.items()}
     init()
-    _C.set_compiler_options(merged)
-    _in_force = merged
-    try:
+    with _options.block(own):
         yield
         for index in range(_C.device_count()):
             _C.launch_pending(torch.device("tpu", index))
-    finally:
-        _in_force = outer
-        _C.set_compiler_options(outer)
 
 
 def _value_for_xla(name: object, value: object) -> Option:
