@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_systolic._host import detection, launch, plugins
+from torch_systolic._host import availability, detection, launch, plugins
 from torch_systolic._host.generations import GENERATIONS
 from torch_systolic.distributed import _layout, _mesh, set_tpu_launch_env
 
@@ -21,7 +21,7 @@ def host(monkeypatch, tmp_path):
         found = detection.Chips(next(one for one in GENERATIONS if one.name == generation), chips, chips)
         (tmp_path / "libtpu.so").touch()
         monkeypatch.setattr(detection, "find", lambda: found)
-        monkeypatch.setattr(plugins._C, "set_local_rank", lambda index: None)
+        monkeypatch.setattr(availability, "answer_to_local_rank", lambda index: None)
         monkeypatch.setattr(os, "environ", {"TPU_LIBRARY_PATH": str(tmp_path / "libtpu.so"), **variables})
         return os.environ
 

@@ -11,12 +11,15 @@ import torch
 
 from tests.support import run_python
 from torch_systolic import _patches
+from torch_systolic._patches import dry_run
 
 
 def test_every_patch_is_applied_and_documented():
-    assert {module.name for module in pkgutil.iter_modules(_patches.__path__)} == set(_patches.TARGETS)
+    modules = {module.name for module in pkgutil.iter_modules(_patches.__path__)} - {"dry_run"}
+    assert modules == set(_patches.TARGETS)
+    modules |= {f"dry_run.{module.name}" for module in pkgutil.iter_modules(dry_run.__path__)}
     page = (Path(__file__).parents[2] / "docs/patches.md").read_text()
-    assert [name for name in _patches.TARGETS if f"| `{name}` |" not in page] == []
+    assert [name for name in modules if f"| `{name}` |" not in page] == []
 
 
 def test_each_waits_for_its_library_and_fits_it():

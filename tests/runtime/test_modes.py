@@ -50,7 +50,7 @@ def test_compiler_options_of_two_threads_add_up_and_end(elsewhere, monkeypatch):
     assert given == [{"a": 1, "b": 1}, {"a": 1, "b": 2}, {"b": 2}, {}]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_the_latest_block_that_is_open_holds(order):
     applied = []
     setting = Setting("default", applied.append)

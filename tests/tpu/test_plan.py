@@ -64,6 +64,7 @@ def test_a_program_that_is_refused_is_reported_and_the_next_is_compiled(either_c
         torch.ones(8).to("tpu").tan().cpu()
     assert [program.status for program in planned.report.programs] == ["refused", "compiled"]
     assert "Would not run" in str(planned.report)
+    assert not planned.report.fits
 
 
 @pytest.mark.parametrize(("tpu", "fits"), [("v6e-1", False), ("v5p-8", True)])

@@ -39,7 +39,7 @@ def answer_to_local_rank(index: int) -> None:
 
 
 def real_index(index: int) -> int:
-    """The device that tpu:`index` means, also before the plugin is loaded: 0 if that is the rank's other name for it."""
+    """The device that tpu:`index` means, also before the plugin is loaded: 0 if it is the local rank."""
     if index != (torchrun_number("LOCAL_RANK") if _local_rank is None else _local_rank):
         return index
     if _C.is_started():

@@ -20,6 +20,12 @@ TARGETS = {
     "safetensors": "safetensors",
     "transformers": "transformers.trainer",
 }
+# The same for those that the first dry run brings in.
+DRY_RUN_TARGETS = {
+    "dry_run.distributed_checkpoint": "torch.distributed.checkpoint",
+    "dry_run.safetensors_save": "safetensors.torch",
+    "dry_run.torch_save": "torch.serialization",
+}
 
 _waiting = dict(TARGETS)
 
@@ -34,6 +40,12 @@ def install() -> None:
         if not getattr(spec, "_initializing", False):
             del _waiting[name]
             wrapt.register_post_import_hook(functools.partial(apply, name), target)
+
+
+@functools.cache
+def install_for_dry_runs() -> None:
+    for name, target in DRY_RUN_TARGETS.items():
+        wrapt.register_post_import_hook(functools.partial(apply, name), target)
 
 
 def apply(name: str, library: ModuleType) -> None:

@@ -20,6 +20,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_systolic._host import libtpu
+from torch_systolic._patches.dry_run.files import RealFileError
 from torch_systolic.cli._errors import CommandError
 
 _DOES_NOT_FIT = 3
@@ -59,11 +60,11 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with plan(arguments.tpu, dry=arguments.dry, progress=show) as planned:
             if arguments.dry:
-                show("a dry run: large tensors read as zeros, also in any checkpoint that the script saves")
+                show("a dry run: large tensors read as zeros, also in any new checkpoint that the script saves")
             planned.command = shlex.join([str(arguments.script), *arguments.args])
             # What the script's globals hold is still on the device.
             remains = _run_script(arguments)
-            planned.is_complete = not isinstance(remains, _EnoughSteps | KeyboardInterrupt)
+            planned.is_complete = not isinstance(remains, _EnoughSteps | KeyboardInterrupt | RealFileError)
     except (UnknownTpuError, libtpu.MissingLibtpuError) as error:
         raise CommandError(str(error), status=2) from None
     except (RuntimeError, IndexError) as error:
@@ -74,6 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     report = planned.report
     if not planned.is_complete:
         report.notes.append("The script was stopped early, and the figures cover what had run by then.")
+    if isinstance(remains, RealFileError):
+        report.notes.append(f"It was stopped because {remains}.")
     print(f"\n{report}", file=sys.__stdout__, flush=True)
     for kind, path in files.items():
         try:
@@ -111,7 +114,7 @@ def _run_script(arguments: argparse.Namespace) -> object:
     try:
         with _stopping_after(arguments.steps):
             return runpy.run_path(script, run_name="__main__")
-    except (_EnoughSteps, KeyboardInterrupt) as stop:
+    except (_EnoughSteps, KeyboardInterrupt, RealFileError) as stop:
         return stop
     except SystemExit as stop:
         if stop.code in (None, 0):

@@ -3,14 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store
-from torch.distributed.rendezvous import _rendezvous_handlers
 
+from torch_systolic._patches.dry_run import rendezvous
 from torch_systolic.distributed._device import DeviceTransport
 from torch_systolic.distributed._layout import Devices, completed
 from torch_systolic.distributed._transport import Exchange, Message, Transport
@@ -39,9 +36,6 @@ def as_rank_zero(world_size: int) -> Iterator[None]:
     if dist.is_initialized():
         raise RuntimeError("a process group exists already; call destroy_process_group() first")
 
-    def rendezvous(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
-        yield HashStore(), 0, world_size
-
     variables = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0"),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size)),
@@ -52,7 +46,7 @@ def as_rank_zero(world_size: int) -> Iterator[None]:
     os.environ.update(variables)
     _is_on = True
     try:
-        with mock.patch.dict(_rendezvous_handlers, dict.fromkeys(_rendezvous_handlers, rendezvous)):
+        with rendezvous.alone_as_rank_zero(world_size):
             yield
     finally:
         _is_on = False

@@ -1,0 +1,1 @@
+"""The patches that act only during a dry run."""
