@@ -1,8 +1,10 @@
 #include "ir/elementwise.h"
 
+#include <algorithm>
 #include <array>
 
 #include "ir/attributes.h"
+#include "ir/subnormals.h"
 
 namespace systolic {
 namespace {
@@ -64,8 +66,19 @@ Value unary(Op op, const Value& x) {
   return make_node(op, x.type(), x);
 }
 
+Value binary(Op op, const Operand& a, const Operand& b);
+
+// A subnormal factor is applied in two steps. In any other role, the number acts as the smallest normal one.
+Value binary_with_subnormal(Op op, const Value& a, const Value& b) {
+  if (op != Op::mul && op != Op::div) return binary(op, at_least_normal(a), at_least_normal(b));
+  if (is_subnormal_number(a)) return binary(op, scaled_to_normal(a), b) * (1 / kSubnormalScale);
+  return binary(op, binary(op, a, scaled_to_normal(b)), 1 / kSubnormalScale);
+}
+
 Value binary(Op op, const Operand& a, const Operand& b) {
   const auto inputs = in_one_dtype(a, b);
+  if (op != Op::next_after && std::ranges::any_of(inputs, is_subnormal_number)) [[unlikely]]
+    return binary_with_subnormal(op, inputs[0], inputs[1]);
   const DType dtype = inputs[0].dtype();
   check_accepts(op, dtype);
   if (dtype == DType::pred && (op == Op::add || op == Op::maximum)) op = Op::bit_or;
@@ -153,7 +166,8 @@ Value complex(const Operand& real, const Operand& imag) {
 }
 
 Value compare(Comparison comparison, const Operand& a, const Operand& b, bool total_order) {
-  const auto inputs = in_one_dtype(a, b);
+  auto inputs = in_one_dtype(a, b);
+  if (comparison > Comparison::ne) std::ranges::transform(inputs, inputs.begin(), at_least_normal);
   const DType dtype = inputs[0].dtype();
   check_implemented(comparison <= Comparison::ne || !is_complex(dtype), "complex numbers have no order");
   return make_node(Op::compare, {DType::pred, broadcast_shapes(a.shape(), b.shape())}, inputs,
@@ -162,9 +176,9 @@ Value compare(Comparison comparison, const Operand& a, const Operand& b, bool to
 
 Value where(const Value& condition, const Operand& if_true, const Operand& if_false) {
   check(condition.dtype() == DType::pred, "the condition must be a bool tensor but is ", condition.dtype());
-  auto [yes, no] = in_one_dtype(if_true, if_false);
+  const auto [yes, no] = in_one_dtype(if_true, if_false);
   Type type{yes.dtype(), broadcast_shapes(broadcast_shapes(condition.shape(), yes.shape()), no.shape())};
-  return make_node(Op::select, std::move(type), std::array{condition, std::move(yes), std::move(no)});
+  return make_node(Op::select, std::move(type), std::array{condition, at_least_normal(yes), at_least_normal(no)});
 }
 
 Value bitcast(const Value& x, DType dtype) {

@@ -161,7 +161,11 @@ Value index_put(const Value& x, const Subscripts& subscripts, const Value& value
   if (!one_mask) return Selection(x, tensors).write(combiner, values);
   return put_under_mask(combiner, x, tensors[0], values.numel() == 1 ? reshape(values, {}).to(x.dtype()) : values);
 }
-const Lowering index_put_op{"_index_put_impl_", index_put};
+const Lowering index_put_op{"_index_put_impl_",
+                            [](const Target& x, const Subscripts& subscripts, const Value& values, bool accumulate) {
+                              x.assign_changes(index_put(x.value(), subscripts, values, accumulate),
+                                               accumulate ? Combiner::add : Combiner::replace);
+                            }};
 
 }  // namespace
 }  // namespace systolic::ops

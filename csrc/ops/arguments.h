@@ -25,7 +25,11 @@ class Target {
   Value value() const;
   Type type() const { return call_->type(slot_); }
   // Converts to the tensor's dtype. The sizes must be the tensor's.
-  void assign(Value value) const { call_->assign(slot_, std::move(value)); }
+  void assign(Value value) const { call_->assign(slot_, std::move(value), {}); }
+  // The same for an op that replaces or adds to only some elements, which PyTorch allows where they share memory.
+  void assign_changes(Value value, Combiner how = Combiner::replace) const {
+    call_->assign(slot_, std::move(value), how);
+  }
 
  private:
   Call* call_;

@@ -18,7 +18,9 @@ Value apply_scaled(Primitive primitive, const Operand& a, const Operand& b, cons
         "For integral input tensors, argument alpha must not be a floating point number.");
   check(is_complex(dtype) || alpha.kind() != Number::Kind::complex,
         "For non-complex input tensors, argument alpha must not be a complex number.");
-  if (alpha.equals(1)) return arithmetic(primitive, a, b, dtype);
+  // Unlike a factor, a term is rounded to a narrow float first, as on the CPU. So x + c - c is x where that fits.
+  const auto term = [&](const Operand& x) { return is_floating(dtype) && x.is_number() ? Operand(x.to(dtype)) : x; };
+  if (alpha.equals(1)) return arithmetic(primitive, term(a), term(b), dtype);
   return primitive(wide_operand(a, dtype), scaled(wide_operand(b, dtype), alpha)).to(dtype);
 }
 

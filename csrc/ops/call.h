@@ -58,7 +58,8 @@ class Call {
   virtual void give(const Number& result) = 0;
   // The next `count` results form one Tensor[].
   virtual void begin_list(size_t count) = 0;
-  virtual void assign(Slot slot, Value value) = 0;
+  // With `changes`, the tensor's elements may overlap in memory. See Target::assign_changes().
+  virtual void assign(Slot slot, Value value, std::optional<Combiner> changes) = 0;
 
   virtual void check_later(const Value& values, RangeCheck check) = 0;
   virtual std::vector<int64_t> read_integers(const Value& values) = 0;

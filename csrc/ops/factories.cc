@@ -14,7 +14,7 @@ namespace systolic::ops {
 Value evenly_spaced(const Value& start, const Value& end, int64_t steps) {
   if (steps < 2) return broadcast_to(start, {steps});
   const Value i = iota(steps, counting_type(steps));
-  const Value step = divide_exactly(end - start, static_cast<double>(steps - 1));
+  const Value step = (end - start) / (steps - 1);
   return where(i < steps / 2, start + step * i, end - step * (steps - 1 - i));
 }
 
@@ -61,13 +61,19 @@ double distance(const Number& start, const Number& end) {
   return static_cast<double>(static_cast<long double>(end.integer()) - static_cast<long double>(start.integer()));
 }
 
+// An out= tensor that has room for exactly these numbers keeps its shape.
+Value filling(const Type& out, const Value& numbers) {
+  return (out.numel() == numbers.numel() ? reshape(numbers, out.shape) : numbers).to(out.dtype);
+}
+
 Value arange(Number start, Number end, Number step, const Type& out) {
   check_range(start, end, step, out.dtype);
   if (out.dtype == DType::s64) {
     for (Number* bound : {&start, &end, &step}) *bound = bound->integer();
     check_value(!step.equals(0), "step must be nonzero");
   }
-  return progression(start, step, checked_count(std::ceil(distance(start, end) / step.real())), out.dtype);
+  return filling(out,
+                 progression(start, step, checked_count(std::ceil(distance(start, end) / step.real())), out.dtype));
 }
 const Lowering arange_op{"arange.start_out", arange};
 
@@ -76,7 +82,7 @@ Value inclusive_range(Number start, Number end, Number step, const Type& out) {
     for (Number* bound : {&start, &end, &step}) *bound = bound->integer();
   }
   check_range(start, end, step, out.dtype);
-  return progression(start, step, checked_count(distance(start, end) / step.real() + 1), out.dtype);
+  return filling(out, progression(start, step, checked_count(distance(start, end) / step.real() + 1), out.dtype));
 }
 const Lowering range_op{"range.out", inclusive_range};
 
@@ -92,19 +98,19 @@ Value spaced_points(const Number& start, const Number& end, int64_t steps, DType
 }
 
 Value linspace(const Number& start, const Number& end, int64_t steps, const Type& out) {
-  return spaced_points(start, end, steps, out.dtype).to(out.dtype);
+  return filling(out, spaced_points(start, end, steps, out.dtype));
 }
 const Lowering linspace_op{"linspace.out", linspace};
 
 Value logspace(const Number& start, const Number& end, int64_t steps, const Number& base, const Type& out) {
   if (compute_type(out.dtype) != DType::f32 || base.real() <= 0 || steps < 2) {
-    return pow(base, spaced_points(start, end, steps, compute_type(out.dtype))).to(out.dtype);
+    return filling(out, pow(base, spaced_points(start, end, steps, compute_type(out.dtype))));
   }
   // A power magnifies the rounding of its exponent, which therefore stays in two parts.
   const double scale = std::log2(base.real());
   const double step = (end.real() - start.real()) / static_cast<double>(steps - 1);
   const auto [coarse, fine] = split_progression(start.real() * scale, step * scale, steps);
-  return (pow(2, coarse) * pow(2, fine)).to(out.dtype);
+  return filling(out, pow(2, coarse) * pow(2, fine));
 }
 const Lowering logspace_op{"logspace.out", logspace};
 

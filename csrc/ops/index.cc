@@ -67,7 +67,10 @@ Value index_fill(const Value& x, int64_t dim, const Value& index, const Operand&
   const Value slices = broadcast_to(stored_as(fill, x.dtype()), sizes_of_slices(x, dim, index.numel()));
   return write_slices(Combiner::replace, x, dim, slices_of(x, dim, index, Negatives::wrap), slices);
 }
-const Lowering index_fill_op{"index_fill_.int_Scalar index_fill_.int_Tensor", index_fill};
+const Lowering index_fill_op{"index_fill_.int_Scalar index_fill_.int_Tensor",
+                             [](const Target& x, int64_t dim, const Value& index, const Operand& fill) {
+                               x.assign_changes(index_fill(x.value(), dim, index, fill));
+                             }};
 
 Value elements_of(const Value& x, const Value& index) {
   check(index.dtype() == DType::s64, "Expected a long tensor for index, but got ", index.dtype());

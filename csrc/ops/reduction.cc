@@ -22,12 +22,6 @@ Value count_nonzero(const Value& x, const Dims& axes, bool keep) {
   return sum(x.to(DType::pred).to(counting_type(x.numel())), axes, keep);
 }
 
-Value divide_exactly(const Value& total, double count) {
-  int exponent = 0;
-  const bool has_exact_reciprocal = std::frexp(count, &exponent) == 0.5;
-  return has_exact_reciprocal ? total / count : total / Number(count);
-}
-
 Value at_least_1d(const Value& x) { return x.rank() == 0 ? flatten(x) : x; }
 
 int64_t length_along(const Value& x, int64_t dim) { return at_least_1d(x).size(dim); }
@@ -55,7 +49,7 @@ Value mean_over(const Value& x, const std::optional<Dims>& dims, bool keep, std:
         " dtype must be either a floating point or complex dtype. Got: ", result);
   const Dims axes = reduced_axes(x, dims);
   const auto count = static_cast<double>(product(pick(x.shape(), axes)));
-  return divide_exactly(sum(x.to(compute_type(result)), axes, keep), count).to(result);
+  return (sum(x.to(compute_type(result)), axes, keep) / count).to(result);
 }
 const Lowering mean_op{"mean.dim", mean_over};
 const Lowering mean_all_op{"mean",

@@ -21,10 +21,6 @@ inline DType counting_type(int64_t limit) { return limit <= INT32_MAX ? DType::s
 // How many elements are not zero, in counting_type().
 Value count_nonzero(const Value& x, const Dims& axes, bool keep = false);
 
-// total / count, rounded as a division is. XLA would multiply by the reciprocal of a constant, which makes the mean of
-// 41 ones less than 1.
-Value divide_exactly(const Value& total, double count);
-
 // PyTorch lets a tensor with no dimensions pass for one with a single element wherever an op takes a `dim`.
 Value at_least_1d(const Value& x);
 

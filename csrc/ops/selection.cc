@@ -24,6 +24,10 @@ Value masked_fill(const Value& x, const Value& mask, const Operand& value) {
   return where(mask, stored_as(value, x.dtype()), x);
 }
 const Lowering masked_fill_op{"masked_fill.Scalar masked_fill.Tensor", masked_fill};
+const Lowering masked_fill_in_place_op{"masked_fill_.Scalar masked_fill_.Tensor",
+                                       [](const Target& x, const Value& mask, const Operand& value) {
+                                         x.assign_changes(masked_fill(x.value(), mask, value));
+                                       }};
 
 Value bound_as(const Operand& bound, DType dtype) { return bound.dtype() ? bound.to(dtype) : stored_as(bound, dtype); }
 

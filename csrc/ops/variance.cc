@@ -24,9 +24,9 @@ std::pair<Value, Value> spread_and_mean(const Value& input, const std::optional<
   const auto count = static_cast<double>(product(pick(x.shape(), axes)));
   Value total = squared_deviations(real(x), axes, keep);
   if (is_complex(x.dtype())) total = total + squared_deviations(imag(x), axes, keep);
-  const Value variance = divide_exactly(total, count == 0 ? 0 : std::max(count - correction.value_or(1), 0.0));
+  const Value variance = total / Number(count == 0 ? 0 : std::max(count - correction.value_or(1), 0.0));
   return {(spread == Spread::variance ? variance : sqrt(variance)).to(real_type(input.dtype())),
-          divide_exactly(sum(x, axes, keep), count).to(input.dtype())};
+          (sum(x, axes, keep) / count).to(input.dtype())};
 }
 const Lowering var_mean_op{"var_mean.correction", spread_and_mean<Spread::variance>};
 const Lowering std_mean_op{"std_mean.correction", spread_and_mean<Spread::deviation>};

@@ -166,11 +166,21 @@ pjrt::CompileOptions compile_options(Platform platform, std::string_view stableh
     // On AMD processors it gives some products to XNNPACK, which packs an argument once for each address that it sees
     // (`capture_rhs` in XLA's thunk_emitter.cc). Weights that are updated in place would keep their old values.
     options.overrides["xla_cpu_use_xnnpack"] = false;
+    // It would drop barriers before it fuses. Those keep writes in place right (in_place_writes.cc).
+    // A small loop would become one kernel, whose code generator knows no barrier.
+    options.overrides["xla_disable_hlo_passes"] =
+        text("cse_barrier_expander",
+             stablehlo.find("stablehlo.while") == stablehlo.npos ? "" : ",small-while-loop-hoisting");
     // The other scheduler needs less scratch memory, and its small programs are quicker.
     options.overrides["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
   }
   if (custom_options != nullptr) {
-    for (const auto& [name, value] : *custom_options) options.overrides[name] = value;
+    for (const auto& [name, value] : *custom_options) {
+      const auto [entry, is_new] = options.overrides.try_emplace(name, value);
+      const auto* more = std::get_if<std::string>(&value);
+      const bool extends = !is_new && more != nullptr && name == "xla_disable_hlo_passes";
+      entry->second = extends ? text(std::get<std::string>(entry->second), ",", *more) : value;
+    }
   }
   options.tuples_arguments = platform == Platform::tpu && argument_count(stablehlo) > kMostSeparateArguments;
   return options;

@@ -63,7 +63,10 @@ class Delivery {
         }
       }
     }
-    for (const StackCall::Update& update : call_.updates) store(call_.device_tensor(update.slot), update.value);
+    for (const StackCall::Update& update : call_.updates) {
+      const at::Tensor& target = call_.device_tensor(update.slot);
+      update.changes ? write_changes(target, update.value, *update.changes) : store(target, update.value);
+    }
     for (runtime::Check& check : call_.checks) queue_.add_check(std::move(check));
   }
 

@@ -11,17 +11,12 @@
 #include "torch/generator.h"
 #include "torch/origins.h"
 #include "torch/stack_call.h"
+#include "tuning/float_semantics.h"
 
 namespace systolic::glue {
 namespace {
 
 using runtime::Lock;
-
-std::vector<Node*> nodes_in(const Values& values) {
-  std::vector<Node*> nodes(values.size());
-  std::ranges::transform(values, nodes.begin(), &Value::node);
-  return nodes;
-}
 
 Value parameter(Type type) { return make_node(Op::parameter, std::move(type)); }
 
@@ -224,8 +219,9 @@ ExportedFunction export_function(runtime::Queue& queue, const Tensors& arguments
                                             array_ref(contiguous_strides(capture.shape()))));
     write(exported.constants.back(), capture);
   }
-  const std::vector<Node*> roots = nodes_in(outputs);
-  exported.stablehlo = to_stablehlo(Program(Graph(roots, nodes_in(inputs)), roots), /*locations=*/false);
+  const std::vector<Node*> roots = nodes_of(outputs);
+  exported.stablehlo =
+      to_stablehlo(*tuning::with_exact_floats(Program(Graph(roots, nodes_of(inputs)), roots)), /*locations=*/false);
   return exported;
 }
 

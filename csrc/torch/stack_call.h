@@ -31,6 +31,7 @@ class StackCall final : public ops::Call {
   struct Update {
     ops::Slot slot;
     Value value;
+    std::optional<Combiner> changes;
   };
 
   c10::SmallVector<Result, 3> results;
@@ -57,7 +58,9 @@ class StackCall final : public ops::Call {
   }
   void give(const Number& result) override { results.push_back({next_slot(), {}, {}, result}); }
   void begin_list(size_t count) override;
-  void assign(ops::Slot slot, Value value) override { updates.push_back({slot, std::move(value)}); }
+  void assign(ops::Slot slot, Value value, std::optional<Combiner> changes) override {
+    updates.push_back({slot, std::move(value), changes});
+  }
 
   void check_later(const Value& values, ops::RangeCheck check) override;
   std::vector<int64_t> read_integers(const Value& values) override;

@@ -124,6 +124,13 @@ void write(const at::TensorBase& tensor, const Value& value) {
   place.cell->write(place.view, with_math_bits(tensor, value));
 }
 
+void write_changes(const at::TensorBase& tensor, const Value& value, Combiner how) {
+  if (tensor.numel() == 0 || tensor.is_non_overlapping_and_dense()) return write(tensor, value);
+  const auto [cell, view] = place_of(tensor);
+  if (!view.may_overlap()) return write(tensor, value);
+  cell->set_contents(views::write_changes(cell->contents(), cell->bytes(), view, with_math_bits(tensor, value), how));
+}
+
 void Uses::add(const at::TensorBase& tensor) {
   if (!is_on_device(tensor) || !tensor.has_storage() || tensor.storage().data() == nullptr) return;
   const uint64_t manner = tensor.dim() == 0 ? 0 : tensor.strides()[0];

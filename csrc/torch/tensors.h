@@ -35,6 +35,8 @@ Place place_of(const at::TensorBase& tensor);
 // Both honour the conjugate and negative bits.
 Value read(const at::TensorBase& tensor);
 void write(const at::TensorBase& tensor, const Value& value);
+// The same where the tensor's elements may overlap. See views::write_changes().
+void write_changes(const at::TensorBase& tensor, const Value& value, Combiner how);
 
 // Collects the storages that one op uses, and announces the op.
 class Uses {

@@ -3,8 +3,8 @@
 namespace systolic::tuning {
 
 // The CPU plugin takes sines for cheap and fuses them into every user, though each is a call to libm. A rotary
-// embedding's small table would be computed again for every head of every layer. It ignores barriers, but never
-// repeats a remainder, and this one changes no value.
+// embedding's small table would be computed again for every head of every layer. It never repeats a
+// remainder, and this one changes no value.
 Value sine_computed_once(const Value& node) {
   constexpr int64_t kLargestTable = 1 << 16;
   const bool is_sine = (node.op() == Op::sin || node.op() == Op::cos) && is_floating(node.dtype());

@@ -1,21 +1,20 @@
-// Each is a Rule of rewrite.h, and is there because a measurement showed that it pays.
+// Each is a Rule of rewrite.h, and works round a fault or is there because a measurement showed that it pays.
 #pragma once
 
 #include "ir/attributes.h"
 #include "ir/elementwise.h"
 #include "ir/kernels.h"
 #include "ir/structure.h"
+#include "tuning/rewrite.h"
 
 namespace systolic::tuning {
 
 inline AttributeReader attributes_of(const Value& node) { return AttributeReader(node.node()->attributes); }
 
-// The same primitive on other inputs.
-inline Value with_inputs(const Value& node, const Values& inputs) {
-  return make_node(node.op(), node.type(), inputs, node.node()->attributes);
-}
-
 Value one_hot_sum_as_pick(const Value& node);
+
+// For every platform whose fusions are decided by XLA's open source, which is all but TPUs.
+Value update_finished_before_write(const Value& node);
 
 // For the CPU plugin.
 Value product_of_wide_operands(const Value& node);

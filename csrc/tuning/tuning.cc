@@ -1,6 +1,6 @@
 #include "tuning/tuning.h"
 
-#include "tuning/rewrite.h"
+#include "tuning/float_semantics.h"
 #include "tuning/rules.h"
 
 namespace systolic::tuning {
@@ -10,8 +10,13 @@ std::shared_ptr<const Program> tuned(const Program& program, Platform platform) 
   if (platform == Platform::cpu)
     rules.insert(rules.end(), {convolution_as_product, product_of_wide_operands, column_sums_by_eighths,
                                extreme_by_halves, sine_computed_once});
-  if (platform == Platform::tpu) rules.push_back(random_bits_by_element);
-  return rewrite(program, rules);
+  if (platform == Platform::tpu) rules.emplace_back(random_bits_by_element);
+  if (platform != Platform::tpu) rules.emplace_back(update_finished_before_write);
+  const Rule all = [&](Value node) {
+    for (const Rule& rule : rules) node = rule(node);
+    return node;
+  };
+  return with_exact_floats(*rewrite(program, [&](Region) { return all; }));
 }
 
 int64_t longest_fusible_chain(const Program& program) {

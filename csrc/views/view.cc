@@ -89,6 +89,16 @@ bool View::covers(int64_t bytes) const {
   return type.bytes() == bytes && is_all_of(type.numel(), runs_of(*this, memory_order()), offset);
 }
 
+bool View::may_overlap() const {
+  if (distinct_sizes(*this) != type.shape) return true;
+  int64_t span = 1;
+  const Runs runs = runs_of(*this, memory_order());
+  for (size_t i = runs.size(); i-- > 0; span += (runs[i].size - 1) * runs[i].stride) {
+    if (runs[i].stride < span) return true;
+  }
+  return false;
+}
+
 Value read(const Value& contents, const View& view) {
   if (view.type.shape.contains(0)) return zeros(view.type);
   Value x = reinterpret(contents, view.type.dtype);
@@ -121,6 +131,19 @@ Value write(const Value& contents, int64_t storage_bytes, const View& view, cons
   if (const std::optional<Route> route = find_route(x.shape(), runs, view.offset)) return replace(*route, x, part);
   const Value places = addresses(merged(runs), view.offset, x.numel());
   return reshape(put(Combiner::replace, flatten(x), places, reshape(part, places.shape()), 0), x.shape());
+}
+
+Value write_changes(const Value& contents, int64_t storage_bytes, const View& view, const Value& update, Combiner how) {
+  const DType dtype = view.type.dtype;
+  const Value x =
+      contents.defined() ? reinterpret(contents, dtype) : zeros({dtype, {storage_bytes / byte_width(dtype)}});
+  const Value old = read(x, view);
+  Runs runs;
+  for (int64_t axis = 0; axis < view.type.rank(); ++axis) runs.push_back({view.type.shape[axis], view.strides[axis]});
+  const Value is_same = eq(update, old) | (is_nan(update) & is_nan(old));
+  const Value places = where(is_same, -1, addresses(runs, view.offset, x.numel()));
+  const Value updates = how == Combiner::add && dtype != DType::pred ? update - old : update;
+  return reshape(put(how, flatten(x), places, updates, 0), x.shape());
 }
 
 Value reinterpret(const Value& contents, DType dtype) {

@@ -204,3 +204,26 @@ def corrections(device: str) -> list[Tensor]:
         weight.grad = _random(device, 16, 130)
         step()
     return [weight]
+
+
+@_check(is_untried=True)
+def algebra(device: str) -> list[Tensor]:
+    """Each is true only if XLA computes the ops as they are written."""
+    x, large = _random(device, 64, 130), torch.tensor([1e25, torch.inf]).to(device)
+    scaled = x * 0.37
+    return [
+        (scaled - scaled.amin(1, keepdim=True)).amin(1) == 0,
+        (1e30 / large / large)[0] > 0,
+        (large * (large < 0))[1].isnan(),
+        large.exp().log().isinf(),
+    ]
+
+
+@_check(is_untried=True)
+def overlaps(device: str) -> list[Tensor]:
+    """A write in place must not read what it has just written."""
+    rows = torch.randperm(100).to(device)
+    x, y = _random(device, 100)[rows], F.embedding(rows, _random(device, 100, 4))
+    x[1:] = x[:-1].clone()
+    y[rows[1:]] = y[:-1].clone()
+    return [x, y]

@@ -1,0 +1,28 @@
+// Makes XLA compute floats op by op, as they are written.
+//
+// XLA's algebraic simplifier treats floats much as real numbers, and its code generators contract a product and a sum
+// into one multiply-add. Each such rewrite matches an op together with the op that made its operand:
+//
+//   As written                       Becomes                     So that
+//   a * b + c                        fma(a, b, c)                a * b has two values, and y - y.min() is negative
+//   x + C + D, C - x + D, x * C * D  x + (C + D), ...            1 - p + 1e-8 is 0 at p = 1
+//   x / C, mask / s                  x * (1 / C), ...            41 / 41 is below 1
+//   a / b / c, a / (b / c)           a / (b * c), a * c / b      a finite quotient overflows
+//   a / exp(b), a / sqrt(b), ...     a * exp(-b), a * rsqrt(b)   an overflow vanishes, and x / sqrt(x * x) exceeds 1
+//   exp(a) * exp(b), pow(exp(a), b)  exp(a + b), exp(a * b)      an overflow vanishes
+//   log(exp(a)), log(pow(a, b))      a, b * log(abs(a))          an infinity or a NaN vanishes
+//   sqrt(a * a)                      abs(a)                      an overflow vanishes
+//   x * mask                         where(mask, x, 0)           a NaN vanishes
+//   abs(x) >= 0, x * x >= 0          true                        a NaN vanishes
+//
+// Wherever such a pair could form, this pass adds -0.0 to the operand. That changes no value, and the zero comes from
+// behind a barrier, so no compiler can take it out. Unlike a barrier on the operand itself, it still fuses.
+#pragma once
+
+#include "ir/program.h"
+
+namespace systolic::tuning {
+
+std::shared_ptr<const Program> with_exact_floats(const Program& program);
+
+}  // namespace systolic::tuning
