@@ -64,15 +64,14 @@ def test_accelerate_knows_the_device():
     assert sys.modules["accelerate.utils.constants"].TORCH_DISTRIBUTED_BACKENDS["tpu"] == "tpu_dist"
 
 
-def test_inductor_hands_over_where_the_default_backend_is_fixed(monkeypatch):
+def test_inductor_hands_over_only_the_devices_graphs(monkeypatch):
     given_to_inductor = []
 
-    def inductor(self, graph, inputs, **settings):
+    def inductor(graph, inputs, **settings):
         given_to_inductor.append(inputs[0].device.type)
         return graph
 
-    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", inductor)
-    _patches.apply("inductor", ModuleType("a registry with no choice of default"))
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", inductor)
     function = torch.compile(lambda x: x + 1, backend="inductor")
     assert [function(torch.ones(1, device=device)).item() for device in ("tpu", "cpu")] == [2, 2]
     assert given_to_inductor == ["cpu"]

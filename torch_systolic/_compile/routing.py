@@ -12,14 +12,9 @@ def install() -> None:
     wrapt.register_post_import_hook(_become_default, "torch._dynamo.backends.registry")
 
 
-def has_choice_of_default(registry: ModuleType) -> bool:
-    """False before PyTorch 2.13, which `_patches.inductor` serves."""
-    return hasattr(registry, "set_default_backend")
-
-
 def _become_default(registry: ModuleType) -> None:
-    # A default that the program has chosen stays.
-    if has_choice_of_default(registry) and registry.get_default_backend() == "inductor":
+    # A default that the program has chosen stays. Before PyTorch 2.13 there is no choice, and `_patches` serves.
+    if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":
         registry.set_default_backend(tpu_or_inductor)
 
 

@@ -1,4 +1,7 @@
-"""Has Inductor hand over the graphs that use the device, since before 2.13 the default of `torch.compile` is fixed."""
+"""Has Inductor hand over the graphs that use the device, which it cannot compile.
+
+Before PyTorch 2.13 it is the fixed default of `torch.compile`, and Trainer and Accelerate ask for it by name.
+"""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,8 +13,6 @@ from torch_systolic._compile import routing
 
 
 def apply(registry: ModuleType) -> None:
-    if routing.has_choice_of_default(registry):
-        return
     wrapper: Any = torch._TorchCompileInductorWrapper
     inductor = vars(wrapper)["__call__"]
 
