@@ -62,6 +62,8 @@ demo: build $(VENV)/.group-demo
 
 examples: build $(VENV)/.group-examples
 	for name in llama qwen resnet dlrm mingpt unet; do TORCH_TPU_FALLBACK=error python examples/$$name.py || exit; done
+	rm -rf build/finetuned
+	TORCH_TPU_FALLBACK=error python examples/finetune.py --output build/finetuned
 
 guide: build $(VENV)/.group-guide
 	marimo edit docs/guide

@@ -2,16 +2,21 @@
 
 import argparse
 import atexit
+import codecs
 import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# With or without the byte order mark that Windows programs write.
+UTF_8 = "utf-8-sig"
 
 
 def whole(text: str) -> int:
@@ -39,6 +44,14 @@ def device(text: str) -> torch.device:
         raise argparse.ArgumentTypeError(f"{text!r} is not a device; try tpu or cpu") from None
 
 
+def encoding(text: str) -> str:
+    try:
+        name = codecs.lookup(text).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding; try utf-8, utf-16 or cp1252") from None
+    return UTF_8 if name == "utf-8" else name
+
+
 def output_file(text: str) -> Path:
     """Checked before the work, so that none is lost for want of a folder."""
     path = Path(text)
@@ -59,6 +72,10 @@ def parser_for(description: str | None, *, steps: int, batch_size: int, rate: fl
     return parser
 
 
+def add_encoding_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", type=encoding, default="utf-8", help="of that file, such as cp1252 or utf-16")
+
+
 def autocast(args: argparse.Namespace) -> torch.autocast:
     return torch.autocast(args.device.type, torch.bfloat16, enabled=args.dtype == "bfloat16")
 
@@ -73,19 +90,29 @@ def or_exit(what: str) -> Iterator[None]:
         sys.exit(f"cannot {what}: {' '.join(cause.split())[:300]}")
 
 
-def read_text(path: Path | None) -> str:
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str, opener: Callable[..., IO[str]] = open) -> Iterator[IO[str]]:
+    """Any failure to read the file, within the block too, ends the program with one line."""
+    with or_exit(f"read {path}"), opener(path, "rt", encoding=encoding) as file:
+        try:
+            yield file
+        except UnicodeDecodeError as error:
+            place = error.object[max(error.start - 20, 0) : error.end]
+            name = encoding.removesuffix("-sig").upper()
+            raise ValueError(
+                f"it is not {name} text ({error.reason}, at the end of {place}); "
+                "mend the file, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+            ) from None
+
+
+def read_text(path: Path | None, encoding: str = UTF_8) -> str:
     """With no path, the Python documentation that ships with the interpreter."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
-    with or_exit(f"read {path}"):
-        data = path.read_bytes()
-    # Windows editors write UTF-16 with a byte order mark, or their own code page.
-    for encoding in ["utf-16"] if data[:2] in (b"\xff\xfe", b"\xfe\xff") else ["utf-8-sig", "cp1252"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    sys.exit(f"{path} is not text; save it as UTF-8")
+    with open_text(path, encoding) as file:
+        return file.read()
 
 
 def join_ranks(args: argparse.Namespace) -> None:

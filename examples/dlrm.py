@@ -4,23 +4,22 @@ Under torchrun each rank holds some of the tables, and the dense layers train wi
 """
 
 import argparse
-import gzip
-import itertools
 import math
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import common
+import criteo
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import training
 from common import positive
+from criteo import COUNTS
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-COUNTS, CRITEO_TABLES = 13, 26
 NO_ID = -1
 
 
@@ -42,30 +41,11 @@ def generated_clicks(args: argparse.Namespace) -> Clicks:
     return Clicks(torch.bernoulli(odds.sigmoid(), generator=source), dense, ids.where(is_filled, NO_ID))
 
 
-def parse_criteo(line: str, rows: int) -> tuple[float, list[float], list[int]]:
-    label, *fields = (field.strip() for field in line.split("\t"))
-    if len(fields) != COUNTS + CRITEO_TABLES:
-        raise ValueError(f"it has {1 + len(fields)} fields; separate a label, 13 counts and 26 hex ids with tabs")
-    if label not in ("0", "1"):
-        raise ValueError(f"its label is {label!r}, not 0 or 1")
-    counts = [math.log(1 + max(int(field or 0), 0)) for field in fields[:COUNTS]]
-    return float(label), counts, [int(field, 16) % rows if field else NO_ID for field in fields[COUNTS:]]
-
-
 def criteo_clicks(args: argparse.Namespace) -> Clicks:
-    path, samples = args.criteo, []
-    opener = gzip.open if path.suffix == ".gz" else open
-    with common.or_exit(f"read {path}"), opener(path, "rt", encoding="utf-8-sig") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for number, line in itertools.islice(lines, args.samples):
-            try:
-                samples.append(parse_criteo(line, args.rows))
-            except ValueError as error:
-                sys.exit(f"cannot read line {number} of {path}: {error}")
-    if not samples:
-        sys.exit(f"{path} has no samples")
-    labels, dense, ids = map(torch.tensor, zip(*samples, strict=True))
-    return Clicks(labels, dense, ids[..., None])
+    labels, counts, ids = zip(*criteo.read(args.criteo, args.encoding, args.samples), strict=True)
+    rows = [[NO_ID if id_ is None else id_ % args.rows for id_ in sample] for sample in ids]
+    dense = torch.tensor(counts, dtype=torch.float32).clamp(min=0).log1p()
+    return Clicks(torch.tensor(labels, dtype=torch.float32), dense, torch.tensor(rows)[..., None])
 
 
 class Exchange(torch.autograd.Function):
@@ -125,7 +105,8 @@ class Scorer(nn.Module):
 
 def parse_arguments() -> argparse.Namespace:
     parser = common.parser_for(__doc__, steps=1000, batch_size=512, rate=5e-3)
-    parser.add_argument("--criteo", type=Path, help="a tab-separated click log, plain or .gz")
+    parser.add_argument("--criteo", type=Path, help="a tab-separated click log, plain or compressed")
+    common.add_encoding_option(parser)
     parser.add_argument("--samples", type=positive, default=200_000, help="to generate, or the most to read")
     parser.add_argument("--tables", type=positive, default=8, help="of generated clicks; Criteo has 26")
     parser.add_argument("--rows", type=positive, default=500, help="in a table; Criteo's ids are hashed to them")

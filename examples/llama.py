@@ -64,6 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=positive, default=64, help="the most to generate")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="first fine-tune adapters of this rank")
     parser.add_argument("--text", type=Path, help="a text file to fine-tune on, instead of Python's documentation")
+    common.add_encoding_option(parser)
     parser.add_argument("--context", type=positive, default=64, help="tokens in a window of that text")
     parser.add_argument("--save-adapter", type=Path, metavar="FOLDER", help="where to save the adapters")
     args = parser.parse_args()
@@ -79,7 +80,7 @@ def main() -> None:
     common.join_ranks(args)
     if args.lora and common.ranks() > 1:
         sys.exit("--lora runs on one device; start it without torchrun")
-    text = common.read_text(args.text)
+    text = common.read_text(args.text, args.encoding)
     if args.save_adapter:
         with common.or_exit(f"create {args.save_adapter}"):
             args.save_adapter.mkdir(parents=True, exist_ok=True)

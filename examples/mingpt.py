@@ -63,6 +63,7 @@ def sample(model: GPT, window: Tensor, count: int) -> list[int]:
 def parse_arguments() -> argparse.Namespace:
     parser = common.parser_for(__doc__, steps=800, batch_size=16, rate=4e-3)
     parser.add_argument("--text", type=Path, help="a text file to learn from")
+    common.add_encoding_option(parser)
     parser.add_argument("--context", type=positive, default=64, help="characters in a window")
     parser.add_argument("--width", type=positive, default=96, help="features of a character")
     parser.add_argument("--layers", type=positive, default=3, help="transformer blocks")
@@ -77,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    text = common.read_text(args.text)
+    text = common.read_text(args.text, args.encoding)
     alphabet = sorted(set(text))
     codes = {letter: code for code, letter in enumerate(alphabet)}
     corpus = training.Corpus([codes[letter] for letter in text], args)

@@ -55,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = common.parser_for(__doc__, steps=300, batch_size=16, rate=4e-3)
     parser.add_argument("--model", help="a checkpoint, such as Qwen/Qwen3-0.6B; its default rate is 2e-5")
     parser.add_argument("--text", type=Path, help="a text file to learn from, instead of Python's documentation")
+    common.add_encoding_option(parser)
     parser.add_argument("--context", type=positive, default=64, help="tokens in a window")
     parser.add_argument("--width", type=positive, default=96, help="features of a token in a new model")
     parser.add_argument("--layers", type=positive, default=2, help="blocks of a new model")
@@ -75,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     common.join_ranks(args)
-    text = common.read_text(args.text)
+    text = common.read_text(args.text, args.encoding)
     torch.manual_seed(args.seed)
     if args.model:
         with common.or_exit(f"load {args.model}"):

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 # From row numbers to images with values from 0 to 1.
 Reader = Callable[[Tensor], Tensor]
@@ -76,11 +77,17 @@ def digits(size: int) -> tuple[Reader, Tensor]:
 def image_folder(root: Path, size: int) -> tuple[Reader, Tensor]:
     with common.or_exit(f"read {root}"):
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
-    classes = [paths for paths in map(pictures.images_in, folders) if paths]
-    files = [path for paths in classes for path in paths]
+    classes = {folder: paths for folder in folders if (paths := pictures.images_in(folder))}
+    for folder, paths in classes.items():
+        if folder.name.lower() in SPLITS and all(path.parent != folder for path in paths):
+            sys.exit(f"{folder} holds folders of its own, as a split does, and is no class; pass it as --images")
+    files = [path for paths in classes.values() for path in paths]
     if len(classes) < 2 or len(files) < 5:
         sys.exit(f"{root} has {len(files)} images in {len(classes)} subfolders; it needs 5 in 2, one for each class")
-    labels = torch.tensor([label for label, paths in enumerate(classes) for _ in paths])
+    common.say("classes: " + ", ".join(f"{folder.name} ({len(paths)})" for folder, paths in classes.items()))
+    if loose := sum(path.is_file() and not path.name.startswith(".") for path in root.iterdir()):
+        common.say(f"left out, as in no class's folder: {loose} of the files in {root}")
+    labels = torch.tensor([label for label, paths in enumerate(classes.values()) for _ in paths])
     return lambda rows: torch.stack([pictures.read_image(files[row], size) for row in rows]), labels
 
 

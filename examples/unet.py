@@ -4,6 +4,7 @@ With --denoise it runs a denoising step of a diffusers UNet instead.
 """
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -60,15 +61,29 @@ def shapes(count: int, size: int) -> tuple[Tensor, Tensor]:
     return (images + uniform(-0.15, 0.15, 3, size, size)).clamp(0, 1), masks
 
 
+def images_by_name(folder: Path) -> dict[Path, Path]:
+    """A name is the path within the folder, less its extension."""
+    named: dict[Path, Path] = {}
+    for path in pictures.images_in(folder):
+        if (first := named.setdefault(path.relative_to(folder).with_suffix(""), path)) != path:
+            sys.exit(f"{first} and {path} have the same name, by which masks are matched; rename or remove one")
+    return named
+
+
 def labelled_folder(root: Path, size: int) -> tuple[Tensor, Tensor]:
-    paths = pictures.images_in(root / "images")
-    mask_paths = {path.stem: path for path in pictures.images_in(root / "masks")}
-    if len(paths) < 5:
-        sys.exit(f"{root / 'images'} has {len(paths)} images; it needs at least 5")
-    if missing := [path for path in paths if path.stem not in mask_paths]:
-        sys.exit(f"{missing[0]} has no mask of the same name in {root / 'masks'}")
-    levels = torch.stack([pictures.read_mask(mask_paths[path.stem], size) for path in paths])
-    return torch.stack([pictures.read_image(path, size) for path in paths]), levels.unique(return_inverse=True)[1]
+    images, masks = images_by_name(root / "images"), images_by_name(root / "masks")
+    if len(images) < 5:
+        sys.exit(f"{root / 'images'} has {len(images)} images; it needs at least 5")
+    for name, path in images.items():
+        if name not in masks:
+            sys.exit(f"{path} has no mask of the same name in {root / 'masks'}")
+        if not math.isclose(*map(pictures.width_over_height, (path, masks[name])), rel_tol=0.02):
+            sys.exit(f"{path} and {masks[name]} differ in shape; turn or resize the mask to cover its image")
+    colours, labels = torch.stack([pictures.read_mask(masks[name], size) for name in images]).unique(
+        return_inverse=True
+    )
+    print(f"the masks have {len(colours)} colours, and each is a class")
+    return torch.stack([pictures.read_image(path, size) for path in images.values()]), labels
 
 
 def mean_iou(predicted: Tensor, truth: Tensor) -> float:

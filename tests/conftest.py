@@ -8,6 +8,8 @@ import torch
 
 # libtpu would otherwise ask the cloud metadata server.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# TRL would otherwise report each trainer that is made.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 # Tests stay out of the user's caches. Set TORCH_TPU_CACHE_DIR to keep programs from one run to the next.
 os.environ.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)

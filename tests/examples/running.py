@@ -1,6 +1,7 @@
 """Runs the examples in this process. As a script, it runs each command line in a JSON list, for torchrun."""
 
 import contextlib
+import importlib
 import io
 import json
 import re
@@ -18,10 +19,17 @@ TINY = {
     "mingpt": "--steps=6 --layers=1 --width=16 --context=16 --sample=8",
     "llama": "--tokens=3 --steps=3 --context=8 --batch-size=32 --learning-rate=0.01 --prompt=the",
     "qwen": "--steps=3 --layers=1 --width=32 --context=8 --batch-size=4 --sample=2 --temperature=0",
+    "finetune": "--steps=6 --save-every=2 --batch-size=3 --tokens=2 --learning-rate=0.02",
     "resnet": "--steps=4 --batch-size=16 --size=8 --learning-rate=0.02",
     "dlrm": "--steps=5 --batch-size=32 --samples=400 --tables=3 --rows=10 --width=4 --learning-rate=0.05",
     "unet": "--steps=3 --batch-size=4 --samples=20 --size=8 --width=4 --levels=1",
 }
+
+
+def module(name):
+    """One of the modules that the examples share."""
+    with mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
+        return importlib.import_module(name)
 
 
 def run(name, *arguments, tiny=True):

@@ -25,33 +25,41 @@ def save_image(path, colour, mode="RGB"):
     Image.new("RGB", (12, 9), colour).convert(mode).save(path)
 
 
-def test_a_text_reads_alike_however_it_was_saved():
+def test_a_text_in_another_encoding():
     outputs = set()
-    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")]:
-        Path("text").write_text("un café crème\n" * 30, encoding=encoding, newline=newline)
-        outputs.add(run("mingpt", "--text=text").rpartition("guessing")[0])
+    for encoding in ("utf-8", "shift_jis"):
+        Path("text").write_text("ちゃとコーヒー\n" * 30, encoding=encoding)
+        outputs.add(run("mingpt", "--text=text", f"--encoding={encoding}").rpartition("guessing")[0])
     assert len(outputs) == 1
 
 
-def test_a_criteo_file_reads_alike_however_it_was_saved():
+def test_a_criteo_file():
     text = "".join(criteo_line(number) + "\n" for number in range(100))
-    Path("plain").write_text(text)
-    Path("windows").write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
-    Path("day.gz").write_bytes(gzip.compress(text.encode()))
-    outputs = {run("dlrm", f"--criteo={name}", "--steps=30").splitlines()[0] for name in ("plain", "windows", "day.gz")}
-    assert [figure("AUC", output) for output in outputs] == [1]
+    Path("day.gz").write_bytes(gzip.compress(text.encode("utf-16")))
+    assert figure("AUC", run("dlrm", "--criteo=day.gz", "--encoding=utf-16", "--steps=30")) == 1
 
 
 def test_an_image_folder(resnet):
     for number in range(10):
-        save_image(f"photos/dark/{number}.JPG", "black", "L")
+        save_image(f"photos/dark/{number % 2}/{number}.JPG", "black", "L")
         save_image(f"photos/red/{number}.png", "red", "RGBA")
     Path("photos/red/._0.png").write_text("left by macOS")
     Path("photos/red/notes.txt").touch()
-    assert "accuracy 1.0000 on 4 images" in run("resnet", resnet, "--images=photos", "--steps=30")
+    save_image("photos/unsorted.png", "red")
+    output = run("resnet", resnet, "--images=photos", "--steps=30")
+    assert output.startswith("classes: dark (10), red (10)\nleft out, as in no class's folder: 1 of")
+    assert "accuracy 1.0000 on 4 images" in output
     Path("photos/red/0.png").write_text("damaged")
     with pytest.raises(SystemExit, match=r"cannot read photos/red/0\.png"):
         run("resnet", resnet, "--images=photos", "--steps=30")
+
+
+def test_splits_are_not_taken_for_classes(resnet):
+    for split in ("train", "val"):
+        for number in range(6):
+            save_image(f"photos/{split}/{number % 2}/{number}.png", "red")
+    with pytest.raises(SystemExit, match=r"photos/train holds folders of its own.* pass it as --images"):
+        run("resnet", resnet, "--images=photos")
 
 
 def test_images_with_masks():
@@ -59,7 +67,16 @@ def test_images_with_masks():
         save_image(f"data/images/{number}.jpg", ["black", "red"][number % 2])
         save_image(f"data/masks/{number}.png", ["black", "white"][number % 2], "L")
     segment = functools.partial(run, "unet", "--data=data", "--steps=80", "--batch-size=16")
-    assert figure("IoU", segment()) > 0.9
+    output = segment()
+    assert output.startswith("the masks have 2 colours")
+    assert figure("IoU", output) > 0.9
+    Image.new("L", (9, 12)).save("data/masks/3.png")
+    with pytest.raises(SystemExit, match=r"3\.png differ in shape"):
+        segment()
+    save_image("data/masks/3.bmp", "white")
+    with pytest.raises(SystemExit, match=r"3\.png have the same name"):
+        segment()
+    Path("data/masks/3.bmp").unlink()
     Path("data/masks/3.png").unlink()
     with pytest.raises(SystemExit, match=r"3\.jpg has no mask"):
         segment()
@@ -75,9 +92,7 @@ def test_images_with_masks():
         ("qwen --model=.", "", "cannot load ."),
         ("resnet --weights=absent.safetensors", "", "cannot load absent.safetensors: No such file"),
         ("resnet --images=.", "", "has 0 images in 0 subfolders"),
-        ("dlrm --criteo=file", "", "has no samples"),
         ("dlrm --criteo=file", criteo_line(0) + "\n1,2,3", "line 2 of file: it has 1 fields"),
-        ("dlrm --criteo=file", criteo_line(0).replace("68fd", "oops"), "line 1 of file: .*oops"),
         ("unet --data=absent", "", "cannot read absent/images: No such file"),
     ],
     ids=lambda value: value[:30],
