@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 from tests.cache.processes import assert_warns_once, entries
+from torch_systolic._runtime.cache.shared_cache_worker import Store
 
 COLD, WARM = (1, 0, []), (0, 1, [])
 ROOT = "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"
@@ -79,3 +80,10 @@ def test_an_unknown_protocol_is_named_without_its_password(run):
 
 def test_a_worker_that_cannot_start(run, tmp_path):
     assert_warns_once(run("import sys; sys.executable = '/nonesuch'", **{ROOT: tmp_path}), "has ended")
+
+
+def test_an_fsspec_from_before_2024_serves(tmp_path, monkeypatch):
+    monkeypatch.delattr("fsspec.url_to_fs")
+    store = Store(str(tmp_path), patience=10)
+    store.store("name", b"entry", replaces=False)
+    assert (store.fetch("name"), store.trouble) == (b"entry", "")

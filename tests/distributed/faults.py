@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from tests.distributed.collectives import mine
+from torch_systolic import _C
+from torch_systolic.distributed._transport import Combiner, Kind
 
 SHORT = timedelta(seconds=2)
 
@@ -50,3 +52,13 @@ def is_killed():
         dist.all_gather_single(mine(dist.get_world_size()), mine(1))
     with pytest.raises(dist.DistBackendError, match="barrier in process group 0 failed"):
         dist.barrier()
+
+
+def launches_without_a_device():
+    """For the strict plugin: two ranks launch a program that names four devices, as the process group never does."""
+    dist.barrier()
+    if dist.get_rank() < 2:
+        pairs = _C.Collective(Kind.ALL_REDUCE, Combiner.SUM, [0, 1, 2, 3], [0, 1, 2, 3], 2)
+        os.environ["STRICT_PATIENCE"] = "1"
+        with pytest.raises(RuntimeError, match="names 4 devices, and not all of them launched it"):
+            pairs.run_alone([mine(3)], _C.Rendezvous("a pair", 60, None))[0].cpu()

@@ -23,6 +23,7 @@ CASES = [
         "in_spmd_safe",
         "in_compiled_graphs",
         "over_a_mesh",
+        "with_a_message",
         "mismatch",
         "raising",
         "debug_mode",
@@ -120,13 +121,27 @@ def over_a_mesh():
     assert programs == [["all_reduce", "all_reduce"]]
     same(total, everyones(3).sum(0))
 
-    # Each pair is alike within itself, but unlike the other.
+    # Each pair is alike within itself, but unlike the other, so no program may name them all.
     pair, total = mesh.get_group(1), mine(3)
     with launched_collectives() as programs, spmd_safe(group=pair):
         for _ in range(1 + rank // 2):
             dist.all_reduce(total, group=pair)
-    assert programs == [["all_reduce"] * (1 + rank // 2)]
+    assert programs == []
     same(total, everyones(3)[dist.get_process_group_ranks(pair)].sum(0) * 2 ** (rank // 2))
+
+
+def with_a_message():
+    """Only the receiver writes into its tensor, which must not reach the programs that all ranks share."""
+    rank = dist.get_rank()
+    rows, total = mine(2, 3), mine(3)
+    with launched_collectives() as programs, spmd_safe():
+        if rank == 0:
+            dist.send(rows[0], 1)
+        if rank == 1:
+            dist.recv(rows[1], 0)
+        dist.all_reduce(total)
+    assert programs == [["all_reduce"]]
+    same([rows[1], total], [given(0, 2, 3)[0] if rank == 1 else given(rank, 2, 3)[1], everyones(3).sum(0)])
 
 
 def mismatch():

@@ -35,7 +35,7 @@ def torchrun(rank, nodes, per_node):
 
 @pytest.mark.parametrize(
     ("generation", "chips", "size", "bounds"),
-    [("v4", 4, 4, "2,2,1"), ("v5p", 4, 2, "1,2,1"), ("v6e", 8, 8, "2,4,1"), ("tpu7x", 4, 8, "2,2,1,2")],
+    [("v4", 4, 4, "2,2,1"), ("v5p", 4, 2, "1,2,1"), ("v6e", 8, 8, "2,4,1"), ("tpu7x", 8, 8, "2,2,1,2")],
 )
 def test_torchrun_alone_gives_a_rank_one_device_of_its_host(host, generation, chips, size, bounds):
     variables = host(generation, chips, **torchrun(1, 1, size))
@@ -67,7 +67,7 @@ def test_torchrun_alone_gives_a_rank_one_device_of_its_host(host, generation, ch
 )
 def test_hosts_keep_the_slices_order_whatever_torchruns_is(host, generation, per_node, stated, bounds):
     named = {"TPU_WORKER_HOSTNAMES": "a, b", "TPU_WORKER_ID": "1"}
-    variables = host(generation, 4, **torchrun(2, 2, per_node), **named, **stated)
+    variables = host(generation, per_node, **torchrun(2, 2, per_node), **named, **stated)
     plugins.choose_plugin()
     assert (variables["TPU_PROCESS_BOUNDS"], variables["CLOUD_TPU_TASK_ID"]) == (bounds, str(per_node + 2))
     assert variables["TPU_PROCESS_ADDRESSES"].split(",")[per_node + 2] == f"b:{variables['TPU_PROCESS_PORT']}"
@@ -75,7 +75,7 @@ def test_hosts_keep_the_slices_order_whatever_torchruns_is(host, generation, per
 
 def test_hosts_that_nobody_listed_find_each_other_in_the_store(host, monkeypatch):
     store = dist.HashStore()
-    store.set("tpu_hosts/1", '[0, "pod-w-0"]')
+    store.set("tpu_hosts/1", '[0, "pod-w-0", ""]')
     monkeypatch.setattr(socket, "gethostname", lambda: "pod-w-1")
     variables = host("v5e", 4)
     launch.claim_device(3, 8, store)
@@ -110,6 +110,87 @@ def test_a_world_that_does_not_fit_is_refused_with_the_sizes_that_do(
     for attempt in (plugins.choose_plugin, lambda: set_tpu_launch_env(nnodes=nodes, nproc_per_node=per_node)):
         with pytest.raises(RuntimeError, match=f"world size of {nodes * per_node} .*The sizes that do: .*{sizes}"):
             attempt()
+
+
+@pytest.mark.parametrize("names", [{}, {"TPU_WORKER_HOSTNAMES": "a,b"}, {"CLOUD_TPU_TASK_ID": "1"}])
+def test_addresses_that_were_preset_for_each_host_become_one_for_each_rank(host, names):
+    preset = {"TPU_PROCESS_ADDRESSES": "a:8471,b:8471", "TPU_PROCESS_PORT": "8471", "TPU_WORKER_ID": "1"}
+    variables = host("v6e", 4, **torchrun(6, 2, 4), **preset, **names)
+    plugins.choose_plugin()
+    assert variables["TPU_PROCESS_ADDRESSES"].split(",") == [f"{name}:{8476 + i}" for name in "ab" for i in range(4)]
+    assert (variables["CLOUD_TPU_TASK_ID"], variables["TPU_PROCESS_PORT"]) == ("6", "8478")
+
+
+def test_addresses_that_were_preset_for_each_rank_are_kept(host):
+    addresses = ",".join(f"{name}:{9000 + i}" for name in "ab" for i in range(4))
+    variables = host("v6e", 4, **torchrun(6, 2, 4), TPU_PROCESS_ADDRESSES=addresses)
+    plugins.choose_plugin()
+    assert (variables["TPU_PROCESS_ADDRESSES"], variables["TPU_PROCESS_PORT"]) == (addresses, "9002")
+
+
+BARRIER, INSECURE = "xla_tpu_use_enhanced_launch_barrier", "slicebuilder_use_insecure_grpc"
+
+
+def test_ranks_authenticate_each_other_unless_the_user_says_otherwise(host):
+    variables = host("v6e", 4, **torchrun(0, 1, 4))
+    assert f"--{INSECURE}=true" in plugins.choose_plugin().while_waiting
+    assert INSECURE not in variables["LIBTPU_INIT_ARGS"]
+
+    variables = host("v6e", 4, **torchrun(0, 1, 4), LIBTPU_INIT_ARGS=f"--undefok=theirs --{INSECURE}=true")
+    for _ in range(2):
+        assert INSECURE not in plugins.choose_plugin().while_waiting
+        expected = [f"--{INSECURE}=true", f"--{BARRIER}=false", f"--undefok=theirs,{INSECURE}"]
+        assert variables["LIBTPU_INIT_ARGS"].split() == expected
+
+    host("v6e", 4)
+    assert INSECURE not in plugins.choose_plugin().while_waiting
+
+
+@pytest.mark.parametrize("preset", [f"--{BARRIER}=true", f"--{BARRIER}", f"--{BARRIER}=false --{BARRIER}=true"])
+def test_ranks_turn_the_launch_barrier_off_and_say_so_once(host, preset):
+    variables = host("v6e", 4, **torchrun(0, 1, 4), LIBTPU_INIT_ARGS=f"{preset} --theirs")
+    assert [BARRIER in (plugins.choose_plugin().notice or "") for _ in range(2)] == [True, False]
+    assert variables["LIBTPU_INIT_ARGS"] == f"--theirs --{BARRIER}=false"
+
+    variables = host("v6e", 4, LIBTPU_INIT_ARGS=preset)
+    plugins.choose_plugin()
+    assert variables["LIBTPU_INIT_ARGS"] == preset
+
+
+SLICES = {"MEGASCALE_NUM_SLICES": "2", "MEGASCALE_SLICE_ID": "0", "MEGASCALE_COORDINATOR_ADDRESS": "a"}
+
+
+@pytest.mark.parametrize("world", [{}, torchrun(0, 1, 1), torchrun(0, 2, 4)])
+def test_a_job_on_one_of_several_slices_does_not_wait_for_the_others(host, world):
+    variables = host("v6e", 4, **world, **SLICES, TPU_WORKER_HOSTNAMES="a,b")
+    plugins.choose_plugin()
+    assert variables["SKIP_MEGASCALE_PJRT_CLIENT"] == "true"
+
+
+def test_a_job_over_several_slices_is_refused_by_name(host):
+    host("v6e", 4, **torchrun(0, 4, 4), **SLICES, TPU_WORKER_HOSTNAMES="a,b")
+    with pytest.raises(RuntimeError, match=r"MEGASCALE_NUM_SLICES is 2.*cannot span several slices.*1 or 8 "):
+        plugins.choose_plugin()
+
+    # Two slices of one host look like one of two, until the hosts compare notes.
+    store = dist.HashStore()
+    store.set("tpu_hosts/1", '[1, "b", "1"]')
+    host("v6e", 4, **SLICES)
+    with pytest.raises(RuntimeError, match=r"different slices.*MEGASCALE_NUM_SLICES is 2"):
+        launch.claim_device(0, 8, store)
+
+
+@pytest.mark.parametrize(("generation", "entries", "one"), [("v6e", 4, "1,1,1"), ("tpu7x", 8, "1,1,1,1")])
+@pytest.mark.parametrize(("how", "entry"), [({"TPU_VISIBLE_DEVICES": "2"}, "2"), (torchrun(0, 1, 1), "0")])
+def test_one_device_of_a_pod_is_a_slice_of_its_own(host, generation, entries, one, how, entry):
+    pod = {"TPU_HOST_BOUNDS": "2,2,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_WORKER_HOSTNAMES": "a,b,c,d"}
+    variables = host(generation, entries, **how, **pod)
+    plugins.choose_plugin()
+    bounds = [f"TPU_{kind}_BOUNDS" for kind in ("PROCESS", "HOST", "CHIPS_PER_PROCESS", "CHIPS_PER_HOST")]
+    assert [variables[name] for name in bounds] == [one] * 4
+    assert variables["TPU_VISIBLE_CHIPS"] == variables["TPU_VISIBLE_DEVICES"] == entry
+    assert variables["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1"
+    assert availability.expected_device_count() == 1 and not launch.has_peers()
 
 
 def test_the_cpu_plugin_needs_no_variables(host):

@@ -56,6 +56,16 @@ def test_rank_zero_hears_itself_from_every_peer():
     assert os.environ.keys().isdisjoint(["RANK", "WORLD_SIZE"])
 
 
+def test_what_only_some_ranks_do_is_rehearsed_as_reads_by_the_host():
+    with rehearsed(8) as programs:
+        pair, whole = dist.new_group([0, 1]), collectives.blank(2, 600, 600)
+        with torch.tpu.explain() as report:
+            dist.all_gather_single(whole, torch.ones(1, 600, 600, device="tpu"), group=pair)
+            dist.send(whole, 7)
+            dist.recv(whole, 1)
+    assert (programs, report.host_reads.total()) == ([], 2)
+
+
 @slices
 def test_every_collective_compiles_for_every_dtype(either_compiler, tpu, size):
     dtypes = [getattr(torch, name) for name in f"float32,int32,{collectives.DTYPES}".split(",")]
@@ -78,7 +88,7 @@ def test_every_collective_compiles_for_every_dtype(either_compiler, tpu, size):
             dist.all_reduce(parts[0], group=pair)
             dist.all_reduce(parts[0], group=column)
     kinds = collections.Counter(one.kind for program in programs for one in traffic_of(program))
-    assert (len(programs), len(kinds)) == (10, 4)
+    assert (len(programs), len(kinds)) == (7, 4)
     optimized = compile_all(tpu, programs)
     assert all(f" {name}" in optimized for name in ("all-reduce", "all-to-all", "all-gather"))
 

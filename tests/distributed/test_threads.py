@@ -17,6 +17,12 @@ def test_collectives_fusion_training_and_a_timeout(tmp_path):
     assert launches_a_step(results, "fsdp_tp,fused", 4) == 1
 
 
+def test_every_device_that_a_program_names_launches_it(tmp_path, strict_libtpu):
+    cases = ["collectives.messages", "collectives.messages_by_tag", "collectives.subgroups", "fusion.over_a_mesh"]
+    plugin = {"TORCH_TPU_PLATFORM": strict_libtpu["TPU_LIBRARY_PATH"], "STRICT_PLATFORM": "cpu", "TORCH_TPU_CACHE": "0"}
+    launch.as_threads(tmp_path, [*cases, "faults.launches_without_a_device"], 4, **strict_libtpu, **plugin)
+
+
 @pytest.mark.distributed
 def test_every_kind_of_parallelism_alone_and_fused(tmp_path):
     ways = ("ddp", "ddp,no_sync", "fsdp,mixed", "tp", "sp", "fsdp_tp")

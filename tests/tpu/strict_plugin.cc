@@ -2,13 +2,23 @@
 //   - a transfer happens only when its event is awaited;
 //   - buffers are not host-readable, and come back column-major unless a layout is given;
 //   - memory is tiled, so it runs out sooner than sizes suggest;
-//   - a program may take no more than 2000 arguments unless they are tupled.
-// STRICT_INNER is the CPU plugin's path and STRICT_BYTES the memory. With STRICT_FAILURE, no client can be made.
+//   - a program may take no more than 2000 arguments unless they are tupled;
+//   - a launch fails unless every device that its program names launches it too.
+// Its variables:
+//   STRICT_INNER          the CPU plugin's path
+//   STRICT_BYTES          the memory
+//   STRICT_FAILURE        why no client can be made
+//   STRICT_START_SECONDS  how long making one takes
+//   STRICT_PATIENCE       how many seconds a launch waits for the other devices
+//   STRICT_PLATFORM       what it calls itself. Ranks that are threads need "cpu", or they could not launch side by
+//   side
 #include "strict_plugin.h"
 
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -16,7 +26,9 @@
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -110,9 +122,12 @@ Shape shape_of(PJRT_Buffer* buffer) {
   return {sizes, count, count == 0 ? 0 : bytes / count};
 }
 
-int64_t limit() {
-  return std::getenv("STRICT_BYTES") ? std::strtoll(std::getenv("STRICT_BYTES"), nullptr, 10) : int64_t{1} << 32;
+int64_t setting(const char* name, int64_t usual) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::strtoll(value, nullptr, 10) : usual;
 }
+
+int64_t limit() { return setting("STRICT_BYTES", int64_t{1} << 32); }
 
 void release(PJRT_Buffer* buffer) {
   LOCKED;
@@ -182,7 +197,37 @@ PJRT_Error* download(PJRT_Buffer_ToHostBuffer_Args* args) {
   return nullptr;
 }
 
+// The devices that are waiting at the start of a program.
+struct Barrier {
+  std::set<PJRT_Device*> arrived;
+  int64_t openings = 0;
+};
+// A program is known by the hash of what it was made from, since two threads may each compile or load it.
+auto& program_hashes = *new std::map<PJRT_LoadedExecutable*, size_t>;
+auto& barriers = *new std::map<size_t, Barrier>;
+auto& barrier_opened = *new std::condition_variable_any;
+
+PJRT_Error* wait_for_other_devices(PJRT_LoadedExecutable* executable, PJRT_Device* device) {
+  const size_t count =
+      INNER(PJRT_LoadedExecutable_AddressableDevices, .executable = executable).num_addressable_devices;
+  if (count <= 1 || device == nullptr) return nullptr;
+  std::unique_lock lock(mutex);
+  Barrier& barrier = barriers[program_hashes[executable]];
+  const int64_t openings = barrier.openings;
+  barrier.arrived.insert(device);
+  if (barrier.arrived.size() == count) {
+    barrier = {.openings = openings + 1};
+    barrier_opened.notify_all();
+  }
+  const std::chrono::seconds patience(setting("STRICT_PATIENCE", 60));
+  if (barrier_opened.wait_for(lock, patience, [&] { return barrier.openings != openings; })) return nullptr;
+  barrier.arrived.erase(device);
+  return failure(PJRT_Error_Code_DEADLINE_EXCEEDED,
+                 "the program names " + std::to_string(count) + " devices, and not all of them launched it");
+}
+
 PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  if (PJRT_Error* error = wait_for_other_devices(args->executable, args->execute_device)) return error;
   if (PJRT_Error* error = inner->PJRT_LoadedExecutable_Execute(args)) return error;
   for (size_t i = 0; i < args->num_args; ++i) {
     PJRT_Buffer* input = args->argument_lists[0][i];
@@ -250,12 +295,24 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   flat.compile_options_size = options.size();
   PJRT_Error* error = inner->PJRT_Client_Compile(&flat);
   args->executable = flat.executable;
+  LOCKED;
+  if (error == nullptr) program_hashes[args->executable] = std::hash<std::string_view>{}(code);
   return error;
+}
+
+PJRT_Error* load(PJRT_Executable_DeserializeAndLoad_Args* args) {
+  if (PJRT_Error* error = inner->PJRT_Executable_DeserializeAndLoad(args)) return error;
+  const std::string_view bytes(args->serialized_executable, args->serialized_executable_size);
+  LOCKED;
+  program_hashes[args->loaded_executable] = std::hash<std::string_view>{}(bytes);
+  return nullptr;
 }
 
 void serve_client(PJRT_Api& api) {
   api.PJRT_Client_Compile = compile;
+  api.PJRT_Executable_DeserializeAndLoad = load;
   api.PJRT_Client_Create = [](PJRT_Client_Create_Args* args) {
+    std::this_thread::sleep_for(std::chrono::seconds(setting("STRICT_START_SECONDS", 0)));
     if (const char* message = std::getenv("STRICT_FAILURE")) return failure(PJRT_Error_Code_ABORTED, message);
     for (size_t i = 0; i < args->num_options; ++i) {
       const std::string name(args->create_options[i].name, args->create_options[i].name_size);
@@ -265,8 +322,9 @@ void serve_client(PJRT_Api& api) {
     return static_cast<PJRT_Error*>(nullptr);
   };
   api.PJRT_Client_PlatformName = [](PJRT_Client_PlatformName_Args* args) -> PJRT_Error* {
-    args->platform_name = "tpu";
-    args->platform_name_size = 3;
+    const char* name = std::getenv("STRICT_PLATFORM");
+    args->platform_name = name != nullptr ? name : "tpu";
+    args->platform_name_size = std::strlen(args->platform_name);
     return nullptr;
   };
 }

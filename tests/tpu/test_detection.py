@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from torch_systolic._host import availability, detection, environment, libtpu, plugins
+from torch_systolic._host import availability, detection, environment, launch, libtpu, plugins
 
 V6E = "0x006f"
 
@@ -15,7 +15,7 @@ def variables(monkeypatch, tmp_path):
     """What the package sees as the environment. The real one keeps TPU_SKIP_MDS_QUERY."""
     (tmp_path / "libtpu.so").touch()
     variables = {"TPU_LIBRARY_PATH": str(tmp_path / "libtpu.so")}
-    for module in (environment, libtpu):
+    for module in (environment, launch, libtpu):
         monkeypatch.setattr(module, "os", SimpleNamespace(environ=variables, path=os.path))
     return variables
 
@@ -43,7 +43,9 @@ def host(monkeypatch, make_host, variables):
     ],
 )
 def test_each_generation_is_found_and_runs_on_libtpu(host, variables, device, driver, name, devices):
-    host(device, 4, driver=driver)
+    # Each half of a 7x or 8i chip has its own entry.
+    host(device, 4 if name == "v2/v3" else devices, driver=driver)
+    assert str(detection.find()) == f"4 x TPU {name}"
     assert detection.find().generation.name == name
     assert availability.is_available()
     assert availability.expected_device_count() == devices

@@ -96,6 +96,20 @@ def test_a_chip_that_cannot_be_opened_never_means_the_cpu(run_on_chips):
     )
 
 
+def test_a_rank_that_is_slow_to_connect_names_the_flag_and_its_cost(run_on_chips):
+    child = run_on_chips(
+        """
+        from torch_systolic._host import plugins
+        plugins._PATIENCE_SECONDS = 0.2
+        torch.tpu.init()
+        """,
+        STRICT_START_SECONDS="1",
+        RANK="0",
+        WORLD_SIZE="4",
+    )
+    assert "--slicebuilder_use_insecure_grpc=true skips it, and so opens libtpu's ports" in child.stderr
+
+
 def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
     child = run_on_chips("""
         from torch_systolic import cli

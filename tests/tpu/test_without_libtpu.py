@@ -26,7 +26,7 @@ def test_a_target_that_cannot_install_libtpu_fails_first_and_says_why(tmp_path, 
     (tmp_path / ".torch").touch()
     child = run("make", target, f"VENV={tmp_path}", "PIP=false")
     assert child.returncode != 0 and child.stdout == ""
-    assert "needs the TPU compiler, and pip could not install libtpu>=" in child.stderr
+    assert "needs the TPU compiler, and pip could not install libtpu==" in child.stderr
     assert os.listdir(tmp_path) == [".torch"]
 
 

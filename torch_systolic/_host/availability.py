@@ -51,7 +51,7 @@ def real_index(index: int) -> int:
 def expected_device_count() -> int:
     """The count before the plugin is loaded."""
     if environment.text("TORCH_TPU_PLATFORM") in (None, "tpu") and (chips := detection.find()):
-        return libtpu.visible_chips(chips) * chips.generation.devices_per_chip
+        return libtpu.visible_entries(chips) * chips.generation.devices_per_entry
     if not (is_available() or environment.text("TORCH_TPU_CPU_DEVICES")):
         return 0
     # As on a host with chips, so that PyTorch takes tpu:LOCAL_RANK as a `device_id`.

@@ -1,6 +1,7 @@
 """Finds the host's TPU chips in sysfs. It opens no device and makes no network call."""
 
 import functools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,15 @@ _BY_PCI_DEVICE = {generation.pci_device: generation for generation in GENERATION
 
 class Chips(NamedTuple):
     generation: Generation
+    # Both count PCI entries.
     on_bus: int
     # A container sees all of its host's bus, but only the device files that it was given.
     usable: int
+
+    def __str__(self) -> str:
+        generation = self.generation
+        chips = math.ceil(self.on_bus * generation.devices_per_entry / generation.devices_per_chip)
+        return f"{chips} x TPU {generation.name}"
 
 
 def find() -> Chips | None:

@@ -8,6 +8,10 @@ def text(name: str) -> str | None:
     return os.environ.get(name) or None
 
 
+def items(name: str) -> list[str]:
+    return [item.strip() for item in (text(name) or "").split(",") if item.strip()]
+
+
 def choice(name: str, options: Sequence[str], default: str) -> str:
     value = (text(name) or default).strip().lower()
     if value not in options:

@@ -17,10 +17,12 @@ class Generation(NamedTuple):
     bfloat16_flops: float = 0
     bytes_per_second: float = 0
     clock_hz: float = 0
+    # From v4 on each device has its own PCI entry and device file, also where a chip holds two.
+    devices_per_entry: int = 1
 
 
 GENERATIONS = (
-    Generation("v2/v3", 0x0027, devices_per_chip=2),
+    Generation("v2/v3", 0x0027, devices_per_chip=2, devices_per_entry=2),
     Generation("v4", 0x005E, 1, 2, "v4:2x2x1", True, 275e12, 1.23e12, 1.05e9),
     Generation("v5e", 0x0063, 1, 1, "v5e:2x2", False, 197e12, 0.82e12, 1.5e9),
     Generation("v5p", 0x0062, 1, 2, "v5p:2x2x1", True, 459e12, 2.765e12, 1.75e9),

@@ -42,20 +42,41 @@ def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None 
     hosts = _listed_hosts()
     nodes, per_node = nnodes or len(hosts) or 1, nproc_per_node or _devices_on_host(chips)
     if nodes * per_node > 1:
-        _describe_slice(_bounds(chips, nodes, per_node), ["localhost"] if nodes == 1 else hosts, per_node)
+        _set_bounds(_bounds(chips, nodes, per_node))
+        _list_addresses(["localhost"] if nodes == 1 else hosts, per_node)
 
 
-def claim_device_under_torchrun() -> None:
-    """For a device that is used before `init_process_group`."""
-    size = environment.integer("WORLD_SIZE", default=1, least=1, most=_MOST_RANKS)
-    claim_device(environment.integer("RANK", default=0, least=0, most=size - 1), size, None)
+def describe_this_process(chips: detection.Chips) -> None:
+    """Just before libtpu loads, which may be before `init_process_group`."""
+    if environment.text("WORLD_SIZE") and environment.text("RANK"):
+        size = environment.integer("WORLD_SIZE", default=1, least=1, most=_MOST_RANKS)
+        if size == 1:
+            _stand_alone(chips)
+        else:
+            claim_device(environment.integer("RANK", default=0, least=0, most=size - 1), size, None)
+    elif libtpu.visible_entries(chips) == 1 and not environment.text("TPU_PROCESS_BOUNDS"):
+        _stand_alone(chips)
+
+
+def has_peers() -> bool:
+    """Whether libtpu will connect to other processes, once this one has been described."""
+    bounds = _numbers("TPU_PROCESS_BOUNDS") or _numbers("TPU_HOST_BOUNDS")
+    return (math.prod(bounds) if bounds else len(_listed_hosts())) > 1
+
+
+def _stand_alone(chips: detection.Chips) -> None:
+    """Makes one device a slice of its own. libtpu would otherwise wait for those who hold the others."""
+    generation = chips.generation
+    _set_bounds("1,1,1,1" if generation.devices_per_chip > generation.devices_per_entry else "1,1,1")
+    entry = [*libtpu.visible(), "0"][0]
+    os.environ.update(TPU_VISIBLE_CHIPS=entry, TPU_VISIBLE_DEVICES=entry)
 
 
 def claim_device(rank: int, world_size: int, store: Store | None) -> None:
     """Gives this process one device of the slice, unless its launcher has."""
     chips = _usable_chips()
     is_claimed = environment.text("CLOUD_TPU_TASK_ID") and environment.text("TPU_PROCESS_PORT")
-    if chips is None or world_size == 1 or is_claimed:
+    if chips is None or world_size == 1 or (is_claimed and len(_addresses()) in (0, world_size)):
         return
     usual = min(world_size, _devices_on_host(chips))
     per_node = environment.integer("LOCAL_WORLD_SIZE", default=usual, least=1, most=world_size)
@@ -65,16 +86,14 @@ def claim_device(rank: int, world_size: int, store: Store | None) -> None:
     nodes = world_size // per_node
     bounds = _bounds(chips, nodes, per_node)
     hosts, worker = (["localhost"], 0) if nodes == 1 else _find_hosts(rank // per_node, nodes, store)
-    _describe_slice(bounds, hosts, per_node)
+    _set_bounds(bounds)
+    _list_addresses(hosts, per_node)
 
     task = worker * per_node + local_rank
-    addresses = os.environ["TPU_PROCESS_ADDRESSES"].split(",")
-    if len(addresses) != world_size:
-        raise RuntimeError(f"TPU_PROCESS_ADDRESSES lists {len(addresses)} processes for {world_size} ranks; unset it")
-    visible = _visible()
+    visible = libtpu.visible()
     chip = visible[local_rank % len(visible)] if visible else str(local_rank)
     os.environ.update(TPU_VISIBLE_CHIPS=chip, TPU_VISIBLE_DEVICES=chip, CLOUD_TPU_TASK_ID=str(task))
-    os.environ["TPU_PROCESS_PORT"] = addresses[task].rpartition(":")[2]
+    os.environ["TPU_PROCESS_PORT"] = _addresses()[task].rpartition(":")[2]
     availability.answer_to_local_rank(local_rank)
 
 
@@ -83,22 +102,19 @@ def _usable_chips() -> detection.Chips | None:
     return chips if chips and chips.usable and availability.runs_on_chips() else None
 
 
-def _items(name: str) -> list[str]:
-    return [item.strip() for item in (environment.text(name) or "").split(",") if item.strip()]
+def _addresses() -> list[str]:
+    return environment.items("TPU_PROCESS_ADDRESSES")
 
 
 def _listed_hosts() -> list[str]:
-    return _items("TPU_WORKER_HOSTNAMES")
-
-
-def _visible() -> list[str]:
-    return _items("TPU_VISIBLE_CHIPS") or _items("TPU_VISIBLE_DEVICES")
+    of_addresses = (address.rpartition(":")[0] or address for address in _addresses())
+    return environment.items("TPU_WORKER_HOSTNAMES") or list(dict.fromkeys(of_addresses))
 
 
 def _devices_on_host(chips: detection.Chips) -> int:
     """One visible chip is a launcher's choice for this rank, and says nothing of the others."""
-    usable = libtpu.visible_chips(chips) if len(_visible()) > 1 else chips.usable
-    return usable * chips.generation.devices_per_chip
+    usable = libtpu.visible_entries(chips) if len(libtpu.visible()) > 1 else chips.usable
+    return usable * chips.generation.devices_per_entry
 
 
 def _numbers(name: str) -> list[int] | None:
@@ -165,15 +181,25 @@ def _misfit(chips: detection.Chips, what: str) -> RuntimeError:
             f"{' or '.join(map(str, _sizes_on_one_host(chips)))} on this host. Several hosts take {devices} processes "
             "each, and TPU_TOPOLOGY (such as 2x6) unless the slice has a usual shape"
         )
-    return RuntimeError(f"{what} does not fit this TPU {chips.generation.name} slice. The sizes that do: {fits}")
+    cause = f"{_one_slice_only()}. " if (environment.text("MEGASCALE_NUM_SLICES") or "1") != "1" else ""
+    return RuntimeError(f"{what} does not fit this TPU {chips.generation.name} slice. {cause}The sizes that do: {fits}")
 
 
-def _describe_slice(bounds: str, hosts: Sequence[str], per_node: int) -> None:
+def _one_slice_only() -> str:
+    slices = environment.text("MEGASCALE_NUM_SLICES")
+    return f"MEGASCALE_NUM_SLICES is {slices}, but a job cannot span several slices; start it on the hosts of one"
+
+
+def _set_bounds(bounds: str) -> None:
     one_chip = ",".join("1" for _ in bounds.split(","))
     # libtpu has an older name for each of these, which a TPU VM sets for one process a host.
     os.environ.update(TPU_PROCESS_BOUNDS=bounds, TPU_HOST_BOUNDS=bounds, ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     os.environ.update(TPU_CHIPS_PER_PROCESS_BOUNDS=one_chip, TPU_CHIPS_PER_HOST_BOUNDS=one_chip)
-    if hosts and not environment.text("TPU_PROCESS_ADDRESSES"):
+
+
+def _list_addresses(hosts: Sequence[str], per_node: int) -> None:
+    """A list with an entry for each rank is kept. GKE presets one with an entry for each container."""
+    if hosts and len(_addresses()) != len(hosts) * per_node:
         ports = range(_FIRST_PORT, _FIRST_PORT + per_node)
         os.environ["TPU_PROCESS_ADDRESSES"] = ",".join(f"{host}:{port}" for host in hosts for port in ports)
 
@@ -187,11 +213,13 @@ def _find_hosts(node: int, nodes: int, store: Store | None) -> tuple[list[str], 
     if listed := _listed_hosts():
         return listed, worker
     store = store or _torchruns_store()
-    store.set(f"tpu_hosts/{node}", json.dumps([worker, name]))
+    store.set(f"tpu_hosts/{node}", json.dumps([worker, name, environment.text("MEGASCALE_SLICE_ID") or ""]))
     found = sorted(json.loads(text) for text in store.multi_get([f"tpu_hosts/{one}" for one in range(nodes)]))
-    if (workers := [one for one, _ in found]) != list(range(nodes)):
+    if len({slice_id for _, _, slice_id in found}) > 1:
+        raise RuntimeError(f"the hosts belong to different slices. {_one_slice_only()}")
+    if (workers := [one for one, _, _ in found]) != list(range(nodes)):
         raise RuntimeError(f"the hosts have the worker ids {workers}; set TPU_WORKER_ID to 0, 1, ... in slice order")
-    return [host for _, host in found], worker
+    return [host for _, host, _ in found], worker
 
 
 def _torchruns_store() -> Store:

@@ -10,6 +10,12 @@ from typing import NamedTuple
 from torch_systolic._host import availability, detection, environment, launch, libtpu
 
 _PATIENCE_SECONDS = 60
+_WAITING = "still waiting for the TPU. On a slice of several hosts, start the program on all of them"
+_WAITING_FOR_RANKS = (
+    f"{_WAITING}. If all have started, the handshake by which libtpu's processes authenticate each other may hang. "
+    f"LIBTPU_INIT_ARGS=--{libtpu.NO_AUTHENTICATION}=true skips it, and so opens libtpu's ports to whoever can reach "
+    "them on the network"
+)
 _WITHOUT_CHIP = "To run without a chip, set TORCH_TPU_PLATFORM=cpu"
 
 
@@ -22,6 +28,8 @@ class Plugin(NamedTuple):
     remedy: str | None = None
     # Those that cannot be given as compile options.
     xla_flags: str = ""
+    # What the user is told if its start takes long.
+    while_waiting: str = _WAITING
 
 
 def choose_plugin() -> Plugin:
@@ -45,8 +53,9 @@ def explaining_failure(plugin: Plugin) -> Iterator[None]:
     if plugin.remedy is None:
         yield
         return
-    waiting = "torch-systolic: still waiting for the TPU. On a slice of several hosts, start the program on all of them"
-    timer = threading.Timer(_PATIENCE_SECONDS, lambda: print(waiting, file=sys.stderr))
+    timer = threading.Timer(
+        _PATIENCE_SECONDS, lambda: print(f"torch-systolic: {plugin.while_waiting}", file=sys.stderr)
+    )
     timer.start()
     try:
         yield
@@ -67,7 +76,7 @@ def _cpu_plugin(reason: str) -> Plugin:
 
 
 def _tpu_plugin(chips: detection.Chips | None) -> Plugin:
-    found = f"This host has {chips.on_bus} x TPU {chips.generation.name}" if chips else "This host shows no TPU"
+    found = f"This host has {chips}" if chips else "This host shows no TPU"
     if chips and chips.usable == 0:
         raise RuntimeError(
             f"{found}, but this process sees no device file under /dev/vfio or /dev/accel*. Pass them to the "
@@ -81,17 +90,16 @@ def _tpu_plugin(chips: detection.Chips | None) -> Plugin:
     options: dict[str, bool | int | float | str] = {"max_inflight_computations": 32}
     if chips is None:
         return Plugin(path, options, remedy=found)
-    if environment.text("WORLD_SIZE") and environment.text("RANK"):
-        launch.claim_device_under_torchrun()
-    libtpu.prepare_to_run(chips)
+    launch.describe_this_process(chips)
+    notices = libtpu.prepare_to_run(chips, launch.has_peers())
     remedy = (
         f"{found}. A chip serves one process at a time: end the other, or give each its own with TPU_VISIBLE_CHIPS. "
         "If there is none, remove /tmp/libtpu_lockfile and check that you may open /dev/vfio/* or /dev/accel*"
     )
-    notice = None
     if chips.generation.name not in ("v2/v3", "v4") and not detection.has_huge_pages():
-        notice = (
+        notices.append(
             "transparent huge pages are off, which makes a TPU slow to start and to stop. "
             "`echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled` turns them on"
         )
-    return Plugin(path, options, notice, remedy)
+    waiting = _WAITING_FOR_RANKS if launch.has_peers() and libtpu.authenticates_peers() else _WAITING
+    return Plugin(path, options, ". Also, ".join(notices) or None, remedy, while_waiting=waiting)

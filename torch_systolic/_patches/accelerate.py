@@ -2,15 +2,23 @@
 
 import functools
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from torch_systolic._host import availability
 from torch_systolic._host.launch import BACKEND_NAMES
 
 
 def apply(state: ModuleType) -> None:
+    if state.is_torch_xla_available() and availability.is_available():
+        warnings.warn(
+            "torch_xla is installed, and Accelerate and Trainer choose it before the tpu device; "
+            "set USE_TORCH_XLA=0 or uninstall it",
+            stacklevel=1,
+        )
     if not torch.distributed.is_available() or hasattr(state.DistributedType, "MULTI_TPU"):
         return
     backends = sys.modules["accelerate.utils.constants"].TORCH_DISTRIBUTED_BACKENDS

@@ -1,7 +1,6 @@
 """What `init_process_group` and `new_group` do: the ranks introduce themselves, and choose how to move data."""
 
 import json
-import math
 import os
 import uuid
 from typing import Any, NamedTuple
@@ -76,10 +75,10 @@ def _this_member(device: torch.device) -> _Member:
 
 
 def _world_around(members: Devices) -> Devices | None:
-    """The devices that a group's programs name, or None if groups of its size, and pairs, cannot cover them."""
+    """The devices that a group's programs name, or None if groups of its size cannot cover them."""
     default = groups.get(dist.group.WORLD) if dist.group.WORLD is not None else None
     world = default.transport.members if default and isinstance(default.transport, DeviceTransport) else members
-    return world if len(world) % math.lcm(len(members), 2) == 0 else None
+    return world if len(world) % len(members) == 0 else None
 
 
 def _choose_transport(peers: Peers, device: torch.device, members: list[_Member]) -> Transport:

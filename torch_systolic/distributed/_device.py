@@ -3,11 +3,16 @@
 Ranks must launch the very same program, though each cuts its pending work where its own host reads. So a collective is
 a program of its own, except in a fused region: all ranks start that with nothing pending, run the same code, compare
 each program before they launch it, and leave nothing pending behind.
+
+A program names every device of the slice, and waits until each has launched it. So what only some ranks do goes through
+the hosts: sends, and a subgroup's collectives outside a region that all ranks run.
 """
 
 import contextlib
+import functools
 import json
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,9 +22,11 @@ import torch.distributed as dist
 from torch._compile import _disable_dynamo
 
 from torch_systolic import _C
+from torch_systolic._host import availability
+from torch_systolic.distributed._host import HostTransport
 from torch_systolic.distributed._layout import Devices, layout_of
 from torch_systolic.distributed._peers import Peers
-from torch_systolic.distributed._transport import Combiner, Exchange, Kind, Message, Transport, is_debugging, types_of
+from torch_systolic.distributed._transport import Exchange, Kind, Message, Transport, is_debugging, types_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DIFFERENT_PROGRAMS = (
@@ -68,6 +75,15 @@ def _switched_to(region: FusedRegion | None, device: torch.device) -> Iterator[N
         switch(outer)
 
 
+@functools.cache
+def _warn_of_hosts() -> None:
+    warnings.warn(
+        "a subgroup's collective goes through the hosts, which is slow. It runs on the chips inside a "
+        "torch.tpu.distributed.spmd_safe block that all ranks enter",
+        stacklevel=1,
+    )
+
+
 class DeviceTransport(Transport):
     def __init__(self, peers: Peers, device: torch.device, members: Devices, world: Devices) -> None:
         """`members` are the group's devices, by rank. Their number divides that of the `world`'s."""
@@ -75,6 +91,8 @@ class DeviceTransport(Transport):
         self.device = device
         self.members = members
         self._world = world
+        self._is_whole = len(members) == len(world)
+        self._hosts = HostTransport(peers, self.unfused)
         self._agreed: set[tuple[str, str]] = set()
         self._tilings: weakref.WeakKeyDictionary[DeviceTransport, tuple[Devices, ...]] = weakref.WeakKeyDictionary()
         with _transports_lock:
@@ -82,6 +100,12 @@ class DeviceTransport(Transport):
 
     def exchange(self, how: Exchange, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self._check_device(tensors)
+        region = _this_thread.region
+        if not (self._is_whole or (region is not None and region.scope._tiling_by(self))):
+            if availability.runs_on_chips():
+                _warn_of_hosts()
+            with self.unfused():
+                return self._hosts.exchange(how, tensors)
         detail = f"of {types_of(tensors)}"
         if how.kind != Kind.BROADCAST:
             return self._run(how, detail, tensors)
@@ -94,28 +118,15 @@ class DeviceTransport(Transport):
 
     def deliver(self, messages: Sequence[Message]) -> list[dist.Work]:
         self._check_device([message.tensor for message in messages])
-        edges = []
-        for tensor, source, target, _ in messages:
-            if source is None:
-                raise ValueError("recv needs `src` for a tensor on a TPU, since both ends run one program")
-            edges.append((source, target, tensor))
         with self.unfused():
-            # One order for all ranks, so that none waits in a circle. Even sources go first, and a ring in two rounds.
-            for source, target, tensor in sorted(edges, key=lambda edge: (edge[0] % 2, edge[0], edge[1])):
-                ranks = self.peers.global_ranks
-                what = f"send from rank {ranks[source]} to rank {ranks[target]}"
-                self._agree_once(what, f"of {types_of([tensor])}", peer=source + target - self.peers.rank)
-                # A gather by the two, since a collective_permute is a matter for all devices.
-                pair = layout_of(self._world, ((self.members[source], self.members[target]),))
-                gather = _C.Collective(Kind.ALL_GATHER, Combiner.SUM, *pair)
-                (both,) = gather.run_alone([tensor[None]], self._rendezvous(what))
-                if target == self.peers.rank:
-                    tensor.copy_(both[0])
-        return []
+            return self._hosts.deliver(messages)
+
+    def can_fuse(self) -> bool:
+        return self._is_whole or _this_thread.region is not None
 
     @contextlib.contextmanager
     def fused(self, what: str) -> Iterator[None]:
-        """A region that all of the group's ranks run alike. Inside another, it is part of that."""
+        """A region that all ranks run alike. Inside another, it is part of that. It needs `can_fuse`."""
         if _this_thread.region is not None:
             yield
             return
@@ -148,10 +159,10 @@ class DeviceTransport(Transport):
             alone = _C.Collective(how.kind, how.combiner, *layout_of(self._world, (self.members,)))
             return alone.run_alone(tensors, self._rendezvous(f"{how.what} {detail}"))
 
-    def _agree_once(self, what: str, detail: str, peer: int | None = None) -> None:
+    def _agree_once(self, what: str, detail: str) -> None:
         """Later calls have only the timeout to guard them, which costs the hosts no wait."""
         if (what, detail) not in self._agreed or is_debugging():
-            self.peers.agree(what, detail, peer=peer)
+            self.peers.agree(what, detail)
             self._agreed.add((what, detail))
 
     def _rendezvous(self, what: str) -> _C.Rendezvous:

@@ -1,5 +1,6 @@
-"""Collectives through the hosts' memory, for where the plugin has none."""
+"""Collectives through the hosts' memory, for where the devices cannot run them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -38,6 +39,13 @@ def _copy_on_host(x: torch.Tensor) -> torch.Tensor:
 
 
 class HostTransport(Transport):
+    def __init__(
+        self, peers: Peers, on_arrival: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    ) -> None:
+        """A message is written into its tensor inside the block that `on_arrival` gives."""
+        super().__init__(peers)
+        self._on_arrival = on_arrival
+
     def exchange(self, how: Exchange, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copies = [_copy_on_host(x) for x in tensors]
         # Not only when debugging: Gloo ends the process over tensors whose sizes differ.
@@ -82,4 +90,9 @@ class HostTransport(Transport):
             receiving = peers.gloo.recv_anysource([_bytes_of(received)], tag)
         else:
             receiving = peers.gloo.recv([_bytes_of(received)], message.source, tag)
-        return awaitable(peers, f"recv of {types_of([tensor])}", receiving, lambda: tensor.copy_(received))
+
+        def arrive() -> None:
+            with self._on_arrival():
+                tensor.copy_(received)
+
+        return awaitable(peers, f"recv of {types_of([tensor])}", receiving, arrive)

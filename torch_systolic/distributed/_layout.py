@@ -1,7 +1,7 @@
 """The replica groups of a collective.
 
-A program names every device of the slice even if only a few run it: given just a subgroup's, libtpu takes them for a
-smaller slice, and fails or crashes. Its groups must be of one size and cover all those devices.
+A program names every device of the slice: given just a subgroup's, libtpu takes them for a smaller slice, and fails or
+crashes. Its groups must be of one size and cover all those devices.
 """
 
 import functools

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-# Gloo's tags for meetings of a whole group and of two ranks. Each takes the next one too, for its texts.
-_GROUP_TAG = 2**31 - 2
-_PAIR_TAG = 2**31 - 4
+# Gloo's tags for a meeting, and for the texts that may follow it.
+_MEETING_TAG = 2**31 - 2
+_TEXT_TAG = 2**31 - 1
 _MOST_RANKS_LISTED = 8
 
 
@@ -70,55 +70,48 @@ class Peers:
                 f"died, raised, or not made the same call within {self.timeout.total_seconds():g} s. Gloo says: {error}"
             ) from None
 
-    def agree(
-        self, what: str, detail: str = "", *, fingerprint: int | None = None, remedy: str = "", peer: int | None = None
-    ) -> None:
-        """Waits for all ranks, or for just one `peer`. Raises on each of them unless all say the same."""
-        self._meet(what, detail, 0, digest(what + detail) if fingerprint is None else fingerprint, remedy, peer)
+    def agree(self, what: str, detail: str = "", *, fingerprint: int | None = None, remedy: str = "") -> None:
+        """Waits for all ranks. Raises on each of them unless all say the same."""
+        self._meet(what, detail, 0, digest(what + detail) if fingerprint is None else fingerprint, remedy)
 
     def largest(self, what: str, value: int) -> int:
         return self._meet(what, "", value, digest(what))
 
     def share(self, what: str, text: str) -> list[str]:
         """Gives every rank's text."""
-        return self._texts(what, text, self.largest(what, len(text.encode())), range(self.size), _GROUP_TAG)
+        return self._texts(what, text, self.largest(what, len(text.encode())))
 
-    def _meet(
-        self, what: str, detail: str, value: int, fingerprint: int, remedy: str = "", peer: int | None = None
-    ) -> int:
-        members = range(self.size) if peer is None else sorted((self.rank, peer))
-        tag = _GROUP_TAG if peer is None else _PAIR_TAG
+    def _meet(self, what: str, detail: str, value: int, fingerprint: int, remedy: str = "") -> int:
         claim = f"{what} {detail}".strip()
         # Gloo ends the process when a message is longer than its receiver expects, so every meeting starts alike.
         header = [fingerprint, -fingerprint, len(claim.encode()), value]
-        highest, negated_lowest, length, value = self._maxima(what, header, torch.int64, members, tag)
+        highest, negated_lowest, length, value = self._maxima(what, header, torch.int64, _MEETING_TAG)
         if highest == -negated_lowest:
             return value
         claims: dict[str, list[int]] = {}
-        for member, text in zip(members, self._texts(what, claim, length, members, tag), strict=True):
-            claims.setdefault(text, []).append(self.global_ranks[member])
+        for rank, text in zip(self.global_ranks, self._texts(what, claim, length), strict=True):
+            claims.setdefault(text, []).append(rank)
         lines = [f"  {listed(ranks)}: {text}" for text, ranks in list(claims.items())[:_MOST_RANKS_LISTED]]
         remedy = remedy or "Every rank must call the same collectives in the same order, with matching tensors"
         raise dist.DistBackendError("\n".join([f"the ranks of {self.name} disagree:", *lines, remedy]))
 
-    def _texts(self, what: str, text: str, length: int, members: Sequence[int], tag: int) -> list[str]:
+    def _texts(self, what: str, text: str, length: int) -> list[str]:
         if self.gloo is None:
-            return [text] * len(members)
-        rows = b"".join((text.encode() if one == self.rank else b"").ljust(length, b"\0") for one in members)
-        rows = bytes(self._maxima(what, list(rows), torch.uint8, members, tag + 1))
-        return [rows[i * length : (i + 1) * length].rstrip(b"\0").decode() for i in range(len(members))]
+            return [text] * self.size
+        rows = b"".join((text.encode() if one == self.rank else b"").ljust(length, b"\0") for one in range(self.size))
+        rows = bytes(self._maxima(what, list(rows), torch.uint8, _TEXT_TAG))
+        return [rows[i * length : (i + 1) * length].rstrip(b"\0").decode() for i in range(self.size)]
 
-    def _maxima(self, what: str, values: list[int], dtype: torch.dtype, members: Sequence[int], tag: int) -> list[int]:
+    def _maxima(self, what: str, values: list[int], dtype: torch.dtype, tag: int) -> list[int]:
         """Takes log2(n) rounds, where Gloo's ring would take 2n."""
         if self.gloo is None:
             return values
-        position, count = members.index(self.rank), len(members)
         with self.naming(what), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             known = torch.tensor(values, dtype=dtype, device="cpu")
-            for distance in (1 << shift for shift in range((count - 1).bit_length())):
+            for distance in (1 << shift for shift in range((self.size - 1).bit_length())):
                 heard = torch.empty_like(known)
-                receiving = self.gloo.recv([heard], members[(position - distance) % count], tag)
-                sending = self.gloo.send([known], members[(position + distance) % count], tag)
+                receiving = self.gloo.recv([heard], (self.rank - distance) % self.size, tag)
+                sending = self.gloo.send([known], (self.rank + distance) % self.size, tag)
                 receiving.wait(self.timeout)
                 sending.wait(self.timeout)
                 known = torch.maximum(known, heard)

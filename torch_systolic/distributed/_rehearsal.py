@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from torch_systolic._patches.dry_run import rendezvous
 from torch_systolic.distributed._device import DeviceTransport
+from torch_systolic.distributed._host import HostTransport
 from torch_systolic.distributed._layout import Devices, completed
+from torch_systolic.distributed._peers import Peers
 from torch_systolic.distributed._transport import Exchange, Message, Transport
 
 # As much as a dry run computes of floats.
@@ -57,7 +59,28 @@ def as_rank_zero(world_size: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
+class _RehearsedHosts(HostTransport):
+    """Reads what would be sent, so that programs end where they would, and a plan counts the reads."""
+
+    def deliver(self, messages: Sequence[Message]) -> list[dist.Work]:
+        for tensor, source, _, _ in messages:
+            if source == self.peers.rank:
+                tensor.cpu()
+            else:
+                tensor.copy_(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+        return []
+
+    def _exchange(self, how: Exchange, x: torch.Tensor) -> torch.Tensor:
+        if x.nbytes <= _MOST_MIRRORED_BYTES:
+            return self._mirrored(how, x)
+        return x.new_zeros(self._mirrored(how, x.to("meta")).shape)
+
+
 class RehearsedTransport(DeviceTransport):
+    def __init__(self, peers: Peers, device: torch.device, members: Devices, world: Devices) -> None:
+        super().__init__(peers, device, members, world)
+        self._hosts = _RehearsedHosts(peers)
+
     def exchange(self, how: Exchange, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if all(x.is_cpu for x in tensors):
             return Transport.exchange(self, how, tensors)

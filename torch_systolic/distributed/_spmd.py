@@ -25,7 +25,7 @@ def _fusing_transport(group: dist.ProcessGroup | None) -> DeviceTransport | None
     found = groups.get(group) if isinstance(group, dist.ProcessGroup) else None
     if found is None or not environment.flag("TORCH_TPU_FUSE_COLLECTIVES", default=True):
         return None
-    return found.transport if isinstance(found.transport, DeviceTransport) else None
+    return found.transport if isinstance(found.transport, DeviceTransport) and found.transport.can_fuse() else None
 
 
 class _SpmdSafe:
@@ -72,7 +72,7 @@ def spmd_safe(function: Callable[..., Any] | None = None, /, *, group: dist.Proc
     """Promises that every rank of `group`, or of the world, runs a function or a `with` block alike.
 
     Its collectives then become part of the step's program, where XLA can overlap them with computation. Ranks that
-    turn out to differ all raise.
+    turn out to differ all raise. A subgroup's block fuses nothing, since every device must launch such a program.
     """
     if function is not None and not callable(function):
         raise TypeError(f"spmd_safe takes a function but got {function!r}; pass a process group as group=")

@@ -13,7 +13,7 @@ _COLLECTIVE = re.compile(
 
 
 class Traffic(NamedTuple):
-    # "all_reduce", "all_gather", "reduce_scatter" or "all_to_all". A send is an all_gather of two.
+    # "all_reduce", "all_gather", "reduce_scatter" or "all_to_all".
     kind: str
     group_size: int
     # The size of the whole tensor: an all_gather's result, and any other's input.

@@ -58,9 +58,10 @@ class Store:
 
     def open(self) -> None:
         def connect() -> Any:
-            import fsspec  # type: ignore[import-untyped]
+            import fsspec.core  # type: ignore[import-untyped]
 
-            return fsspec.url_to_fs(self._root, use_listings_cache=False)
+            # The package itself has this name only from 2024.3.
+            return fsspec.core.url_to_fs(self._root, use_listings_cache=False)
 
         with self._opening:
             if self._reads and self._opened is None:
