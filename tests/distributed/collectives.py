@@ -2,6 +2,7 @@
 
 import functools
 import os
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _coalescing_manager
+
+from torch_systolic.cli import _collective_checks
 
 DTYPES = "bfloat16,float16,float64,complex64,uint8,int8,int16,int64,bool,float8_e4m3fn"
 CASES = [
@@ -264,7 +267,6 @@ def local_rank_as_index():
 
 
 def messages_by_tag():
-    """Only Gloo's go by tag, and come from any source."""
     if dist.get_rank() == 1:
         for work in [dist.isend(mine(2) + tag, 0, tag=tag) for tag in (1, 2)]:
             work.wait()
@@ -272,3 +274,9 @@ def messages_by_tag():
         first, second = blank(2), blank(2)
         assert (dist.recv(second, tag=2), dist.recv(first, 1, tag=1)) == (1, 1)
         same([first, second], [given(1, 2) + 1, given(1, 2) + 2])
+
+
+def selftest():
+    ranks = _collective_checks.Ranks(dist.new_group(), timedelta(minutes=5))
+    for name in _collective_checks.CHECKS:
+        _collective_checks.run(name, ranks)

@@ -16,3 +16,7 @@ def print_fields(fields: Mapping[str, object], indent: str = "") -> None:
     for name, value in fields.items():
         # A path may hold bytes that are no text.
         print(f"{indent}{name:{width}}  {value}".encode(errors="backslashreplace").decode())
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
