@@ -22,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test lint format models distributed conformance gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test lint format models ecosystem distributed conformance gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -86,6 +86,10 @@ models: build $(VENV)/.group-test
 	@# timm requires torchvision, which does not load beside a CPU build of PyTorch.
 	$(PIP) install --no-deps "timm>=1.0.32,<1.1"
 	pytest -m "models and not libtpu"
+
+ecosystem: build $(VENV)/.group-ecosystem
+	pytest tests/patches -m ecosystem
+	python -m tests.ecosystem
 
 distributed: build $(VENV)/.group-test
 	pytest tests/distributed -m "distributed and not libtpu"

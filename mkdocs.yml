@@ -56,6 +56,7 @@ nav:
   - Home: index.md
   - install.md
   - examples.md
+  - ecosystem.md
   - migrating.md
   - Guide:
       - guide/start.md

@@ -44,26 +44,9 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
-    """The folder of a Llama whose tokens are bytes, and which has a chat template."""
-    import transformers
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from tests.ecosystem.chat_model import save_chat_model
 
-    folder = tmp_path_factory.mktemp("chat")
-    tokens = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    of_bytes = Tokenizer(models.BPE({token: code for code, token in enumerate(tokens)}, []))
-    of_bytes.pre_tokenizer, of_bytes.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=of_bytes, eos_token="<end>", pad_token="<end>")
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{{ 'a:' if add_generation_prompt }}"
-    )
-    tokenizer.save_pretrained(folder)
-    sizes = {"vocab_size": len(tokens), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    special = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**sizes, **heads, **special, initializer_range=0.2)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="session")

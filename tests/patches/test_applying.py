@@ -15,7 +15,7 @@ from torch_systolic._patches import dry_run
 
 
 def test_every_patch_is_applied_and_documented():
-    modules = {module.name for module in pkgutil.iter_modules(_patches.__path__)} - {"dry_run"}
+    modules = {module.name for module in pkgutil.iter_modules(_patches.__path__)} - {"_rebinding", "dry_run"}
     assert modules == set(_patches.TARGETS)
     modules |= {f"dry_run.{module.name}" for module in pkgutil.iter_modules(dry_run.__path__)}
     page = (Path(__file__).parents[2] / "docs/patches.md").read_text()
@@ -28,17 +28,18 @@ def test_each_waits_for_its_library_and_fits_it():
         warnings.filterwarnings("error", "torch-systolic")
         import torch
         from torch_systolic._patches import TARGETS
-        assert [name for name, target in TARGETS.items() if target in sys.modules] == ["printing"]
-        for name, target in TARGETS.items():
-            importlib.import_module(target)
+        assert [name for name, targets in TARGETS.items() if sys.modules.keys() & targets] == ["printing"]
+        for name, targets in TARGETS.items():
+            for target in targets:
+                importlib.import_module(target)
             assert f"torch_systolic._patches.{name}" in sys.modules
     """)
 
 
-@pytest.mark.parametrize("name", _patches.TARGETS)
-def test_a_patch_that_does_not_fit_warns_once_and_changes_nothing(name, monkeypatch):
+@pytest.mark.parametrize(("name", "target"), [(name, x) for name, targets in _patches.TARGETS.items() for x in targets])
+def test_a_patch_that_does_not_fit_warns_once_and_changes_nothing(name, target, monkeypatch):
     monkeypatch.delattr(torch, "_TorchCompileInductorWrapper")
-    library = ModuleType(_patches.TARGETS[name])
+    library = ModuleType(target)
     before = dict(vars(library))
     with pytest.warns(UserWarning, match=f"{name} patch does not fit") as warned:
         _patches.apply(name, library)

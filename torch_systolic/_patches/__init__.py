@@ -12,13 +12,21 @@ from types import ModuleType
 
 import wrapt
 
-# Each patch, and the module that it waits for.
+# Each patch, and the modules that it waits for. It is applied to each.
 TARGETS = {
-    "accelerate": "accelerate.state",
-    "inductor": "torch._dynamo.backends.registry",
-    "printing": "torch._tensor_str",
-    "safetensors": "safetensors",
-    "transformers": "transformers.trainer",
+    "accelerate": ["accelerate.state"],
+    "inductor": ["torch._dynamo.backends.registry"],
+    "lightning": [
+        "lightning.fabric.connector",
+        "lightning.pytorch.trainer.trainer",
+        "lightning_fabric.connector",
+        "pytorch_lightning.trainer.trainer",
+    ],
+    "pipelines": ["transformers.pipelines.base"],
+    "printing": ["torch._tensor_str"],
+    "safetensors": ["safetensors"],
+    "sentence_transformers": ["sentence_transformers.util.environment", "sentence_transformers.sparse_encoder.model"],
+    "transformers": ["transformers.trainer"],
 }
 # The same for those that the first dry run brings in.
 DRY_RUN_TARGETS = {
@@ -27,7 +35,7 @@ DRY_RUN_TARGETS = {
     "dry_run.torch_save": "torch.serialization",
 }
 
-_waiting = dict(TARGETS)
+_waiting = {target: name for name, targets in TARGETS.items() for target in targets}
 
 
 def install() -> None:
@@ -35,10 +43,10 @@ def install() -> None:
 
     A module that is itself importing torch is half made and past any hook, so its patch waits for the second call.
     """
-    for name, target in list(_waiting.items()):
+    for target, name in list(_waiting.items()):
         spec = getattr(sys.modules.get(target), "__spec__", None)
         if not getattr(spec, "_initializing", False):
-            del _waiting[name]
+            del _waiting[target]
             wrapt.register_post_import_hook(functools.partial(apply, name), target)
 
 

@@ -4,13 +4,14 @@
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
 
 import torch
 import wrapt
+
+from torch_systolic._patches._rebinding import rebind
 
 _PYTORCH = ("pt", "torch", "pytorch")
 
@@ -21,16 +22,7 @@ def apply(safetensors: ModuleType) -> None:
     if parameters[:3] != ["filename", "framework", "device"]:
         raise TypeError(f"safe_open takes {', '.join(parameters)}")
     # The class is native, and can neither be subclassed nor be given another constructor.
-    _rebind(original, wrapt.FunctionWrapper(original, _open))
-
-
-def _rebind(original: object, replacement: object) -> None:
-    """Replaces a global in every module, since those that were imported before torch hold the original already."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Plain attribute access would make a lazy module load.
-            names = object.__getattribute__(module, "__dict__")
-            names.update({name: replacement for name, value in list(names.items()) if value is original})
+    rebind(original, wrapt.FunctionWrapper(original, _open))
 
 
 def _open(safe_open: Callable[..., Any], _: None, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
