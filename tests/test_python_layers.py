@@ -9,8 +9,6 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "torch_systolic"
 # Each may import those before it.
 LAYERS = ["_C", "_host", "_patches", "_runtime", "distributed", "_compile", "tpu", "plan", "_registration", "cli"]
-# Inductor's patch hands graphs to the compiler's front door, which loads nothing until it is called.
-UPWARD = {("_patches.inductor", "_compile.routing")}
 
 
 def name_of(path):
@@ -41,7 +39,7 @@ def graph():
     # These load their modules by a name that they compute.
     for package in ("_patches", "cli"):
         imports[package] |= {name for name in SOURCES if name.startswith(f"{package}.")}
-    return {name: {other for other in others if (name, other) not in UPWARD} for name, others in imports.items()}
+    return imports
 
 
 def test_imports_are_found_wherever_they_hide():

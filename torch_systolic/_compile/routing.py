@@ -7,8 +7,11 @@ from typing import Any
 import torch
 import wrapt
 
+from torch_systolic._patches import inductor
+
 
 def install() -> None:
+    inductor.takers.append(lambda graph, inputs: tpu_or_inductor(graph, inputs) if uses_device(graph, inputs) else None)
     wrapt.register_post_import_hook(_become_default, "torch._dynamo.backends.registry")
 
 

@@ -3,13 +3,14 @@
 Before PyTorch 2.13 it is the fixed default of `torch.compile`, and Trainer and Accelerate ask for it by name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from torch_systolic._compile import routing
+# Each compiles the graphs that it wants, and gives None for others. The compiler, a higher layer, adds its own.
+takers: list[Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]] = []
 
 
 def apply(registry: ModuleType) -> None:
@@ -17,8 +18,9 @@ def apply(registry: ModuleType) -> None:
     inductor = vars(wrapper)["__call__"]
 
     def call(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-        if routing.uses_device(graph, inputs):
-            return routing.tpu_or_inductor(graph, inputs)
+        for take in takers:
+            if (compiled := take(graph, inputs)) is not None:
+                return compiled
         return inductor(self, graph, inputs, **settings)
 
     wrapper.__call__ = call
