@@ -26,7 +26,7 @@ def members(name, thing):
     if inspect.ismodule(thing):
         for member in getattr(thing, "__all__", None) or own_names(thing):
             yield from members(f"{name}.{member}", getattr(thing, member))
-    elif inspect.isfunction(thing):
+    elif inspect.isfunction(thing) or isinstance(thing, torch.tpu.EagerMode):
         yield f"{name}({', '.join(inspect.signature(thing).parameters)})"
     else:
         yield name

@@ -29,6 +29,17 @@ def test_a_forked_child_is_told_why_it_cannot_use_the_device(use):
     assert held.tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("wrap", [torch.clone, torch.Tensor.untyped_storage, lambda x: {"w": torch.nn.Parameter(x)}])
+def test_sending_a_tensor_to_another_process_names_the_remedy(wrap):
+    receiver, sender = torch.multiprocessing.Pipe()
+    with receiver, sender:
+        with pytest.raises(RuntimeError, match=r"on tpu:0 cannot be sent .* Send `tensor.cpu\(\)`"):
+            sender.send(wrap(ramp("tpu", 2)))
+        sender.send(ramp("tpu", 2).cpu())
+        received = receiver.recv()
+    assert received.tolist() == [1, 2] and received.is_shared()
+
+
 def test_a_cpu_program_is_left_alone_until_it_asks_for_the_device():
     run_python(
         """

@@ -28,7 +28,8 @@ def test_each_waits_for_its_library_and_fits_it():
         warnings.filterwarnings("error", "torch-systolic")
         import torch
         from torch_systolic._patches import TARGETS
-        assert [name for name, targets in TARGETS.items() if sys.modules.keys() & targets] == ["printing"]
+        loaded = [name for name, targets in TARGETS.items() if sys.modules.keys() & targets]
+        assert loaded == ["multiprocessing", "printing"]
         for name, targets in TARGETS.items():
             for target in targets:
                 importlib.import_module(target)

@@ -1,9 +1,11 @@
 """Choosing the plugin on made-up hosts. No plugin is loaded."""
 
+import math
 import os
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from torch_systolic._host import availability, detection, environment, launch, libtpu, plugins
 
@@ -120,6 +122,21 @@ def test_the_launchers_variables_are_kept(host, variables):
         plugins.choose_plugin()
     assert variables["TPU_PROCESS_BOUNDS"] == "2,2,1"
     assert variables["LIBTPU_INIT_ARGS"] == "--theirs --xla_tpu_use_enhanced_launch_barrier=false"
+
+
+@pytest.mark.parametrize(
+    ("device", "entries", "version", "per_chip", "flops", "shape"),
+    [(V6E, 8, "V6E", 1, 918e12, (2, 4, 1)), ("0x0076", 8, "V7", 2, 2307e12, (2, 2, 1, 2))],
+)
+def test_properties_follow_the_generation(host, device, entries, version, per_chip, flops, shape):
+    host(device, entries)
+    properties = torch.tpu.DeviceProperties("a name", "tpu", 1000, 0, 0, {})
+    assert (properties.version, properties.devices_per_chip) == (torch.tpu.TpuVersion[version], per_chip)
+    assert (properties.hbm_bytes_per_device, properties.hbm_bytes_per_chip) == (1000, 1000 * per_chip)
+    assert (properties.bf16_flops_per_device * per_chip, properties.bf16_flops_per_chip) == (flops, flops)
+    assert (properties.topology(), math.prod(properties.topology(4))) == (shape, 4)
+    with pytest.raises(ValueError, match=r"3 devices .* form no slice; ask for one of \[1, .*4, 8\]"):
+        properties.topology(3)
 
 
 def test_missing_huge_pages_are_pointed_out(host):

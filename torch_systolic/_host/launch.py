@@ -58,6 +58,21 @@ def describe_this_process(chips: detection.Chips) -> None:
         _stand_alone(chips)
 
 
+def shape_on_host(chips: detection.Chips, devices: int | None) -> tuple[int, ...]:
+    """How that many of one host's devices lie along the axes. None means all."""
+    generation = chips.generation
+    shapes = {1: _bounds_of_one(chips), **_ONE_HOST.get(generation.name, {})}
+    on_host = chips.usable * generation.devices_per_entry
+    count, counts = on_host if devices is None else devices, [one for one in shapes if one <= on_host]
+    if count not in counts:
+        raise ValueError(f"{count!r} devices of this TPU {generation.name} host form no slice; ask for one of {counts}")
+    return tuple(map(int, shapes[count].split(",")))
+
+
+def _bounds_of_one(chips: detection.Chips) -> str:
+    return "1,1,1,1" if chips.generation.devices_per_chip > chips.generation.devices_per_entry else "1,1,1"
+
+
 def has_peers() -> bool:
     """Whether libtpu will connect to other processes, once this one has been described."""
     bounds = _numbers("TPU_PROCESS_BOUNDS") or _numbers("TPU_HOST_BOUNDS")
@@ -66,8 +81,7 @@ def has_peers() -> bool:
 
 def _stand_alone(chips: detection.Chips) -> None:
     """Makes one device a slice of its own. libtpu would otherwise wait for those who hold the others."""
-    generation = chips.generation
-    _set_bounds("1,1,1,1" if generation.devices_per_chip > generation.devices_per_entry else "1,1,1")
+    _set_bounds(_bounds_of_one(chips))
     entry = [*libtpu.visible(), "0"][0]
     os.environ.update(TPU_VISIBLE_CHIPS=entry, TPU_VISIBLE_DEVICES=entry)
 

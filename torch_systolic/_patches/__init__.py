@@ -22,6 +22,7 @@ TARGETS = {
         "lightning_fabric.connector",
         "pytorch_lightning.trainer.trainer",
     ],
+    "multiprocessing": ["torch.multiprocessing.reductions"],
     "pipelines": ["transformers.pipelines.base"],
     "printing": ["torch._tensor_str"],
     "safetensors": ["safetensors"],

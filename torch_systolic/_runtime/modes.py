@@ -18,6 +18,10 @@ class EagerMode(enum.Enum):
     DEFER_NEVER_AND_LAUNCH_BLOCKING = 2
     """The same, and the host waits for each op, so that every error is raised at its own line."""
 
+    def __call__(self, mode: "EagerMode") -> contextlib.AbstractContextManager[None]:
+        """`torch.tpu.eager_mode` reads as the current mode, and calling that gives the block."""
+        return eager_mode(mode)
+
 
 class Precision(enum.Enum):
     """How many bfloat16 passes a TPU spends on a float32 matmul or convolution: 1, 3 or 6."""
@@ -63,7 +67,7 @@ def set_eager_mode(mode: EagerMode) -> contextlib.AbstractContextManager[object]
 
 @contextlib.contextmanager
 def eager_mode(mode: EagerMode) -> Iterator[None]:
-    """Sets the mode inside a `with` block."""
+    """Sets the mode inside a `with` block. `torch.tpu.eager_mode` is also the current mode, and can be assigned."""
     with set_eager_mode(mode):
         yield
 

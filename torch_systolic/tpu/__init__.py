@@ -1,7 +1,11 @@
 """`torch.tpu`: the counterpart of `torch.cuda` for the device "tpu"."""
 
 import importlib
-from typing import Any
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from torch_systolic import _C
 from torch_systolic._runtime.explain.history import RecompilationWarning
@@ -17,7 +21,7 @@ from torch_systolic._runtime.modes import (
     set_eager_mode,
     size_buckets,
 )
-from torch_systolic.tpu import compiler, profiler
+from torch_systolic.tpu import _random, amp, compiler, profiler
 from torch_systolic.tpu._devices import (
     Event,
     Stream,
@@ -30,6 +34,7 @@ from torch_systolic.tpu._devices import (
     default_stream,
     device,
     device_count,
+    device_of,
     get_amp_supported_dtype,
     init,
     is_available,
@@ -51,7 +56,7 @@ from torch_systolic.tpu._memory import (
     memory_stats,
     reset_peak_memory_stats,
 )
-from torch_systolic.tpu._properties import DeviceProperties, get_device_name, get_device_properties
+from torch_systolic.tpu._properties import DeviceProperties, TpuVersion, get_device_name, get_device_properties
 from torch_systolic.tpu._random import (
     get_rng_state,
     get_rng_state_all,
@@ -64,24 +69,57 @@ from torch_systolic.tpu._random import (
     set_rng_state_all,
 )
 from torch_systolic.tpu._stats import Stats, reset_stats, stats
+from torch_systolic.tpu._tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
+
+if TYPE_CHECKING:
+    from torch_systolic.tpu import optimizers
+    from torch_systolic.tpu.distributed import topology_aware_mesh
+
+    default_generators: tuple[torch.Generator, ...]
+    """The default generator of each device, by index."""
 
 __all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
     "Compilation",
     "DeviceProperties",
+    "DoubleTensor",
     "EagerMode",
     "Event",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
     "Precision",
     "RecompilationWarning",
     "Report",
+    "ShortTensor",
     "StableHloExport",
     "Stats",
     "Stream",
+    "TpuVersion",
+    "amp",
     "compiler",
     "current_device",
     "current_stream",
+    "default_generators",
     "default_stream",
     "device",
     "device_count",
+    "device_of",
     "eager_mode",
     "empty_cache",
     "explain",
@@ -107,6 +145,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "optimizers",
     "precision",
     "profiler",
     "reset_peak_memory_stats",
@@ -122,6 +161,7 @@ __all__ = [
     "stats",
     "stream",
     "synchronize",
+    "topology_aware_mesh",
 ]
 
 
@@ -129,6 +169,31 @@ def __getattr__(name: str) -> Any:
     # Activation checkpointing saves the generator's state only if this is true.
     if name == "_initialized":
         return _C.is_started()
+    if name == "default_generators":
+        return _random.generators()
     if name == "distributed":
         return importlib.import_module("torch_systolic.tpu.distributed")
+    if name == "optimizers":
+        return importlib.import_module("torch_systolic.tpu.optimizers")
+    if name == "topology_aware_mesh":
+        return __getattr__("distributed").topology_aware_mesh
+    if name in ("TpuLayout", "LayoutContext", "get_device_layout_if_materialized"):
+        raise AttributeError(
+            f"torch.tpu has no {name!r}: layouts are left to XLA, so remove the code that chooses them"
+        )
     raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+
+
+class _Module(ModuleType):
+    """Only a module's class can have a name that acts when it is assigned."""
+
+    @property
+    def eager_mode(self) -> EagerMode:
+        return get_eager_mode()
+
+    @eager_mode.setter
+    def eager_mode(self, mode: EagerMode) -> None:
+        set_eager_mode(mode)
+
+
+sys.modules[__name__].__class__ = _Module

@@ -83,6 +83,13 @@ class device:  # noqa: N801  (as torch.cuda.device)
         set_device(self.prev_idx)
 
 
+class device_of(device):  # noqa: N801  (as torch.cuda.device_of)
+    """Makes the device of a tensor or storage the current one inside a `with` block, if it is a tpu device."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "tpu" else None)
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Runs the device's pending work, waits for it, and raises what its checks found."""
     _C.synchronize(index_of(device))

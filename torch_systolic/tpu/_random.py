@@ -14,10 +14,19 @@ def _generator(device: DeviceLike = None) -> torch.Generator:
 
 
 def _generator_at(index: int) -> torch.Generator:
-    # Until its first use a rank counts its host's devices, and a state that it saved then must be taken back later.
-    if not 0 <= index < max(device_count(), availability.torchrun_number("LOCAL_WORLD_SIZE"), 1):
+    if not 0 <= index < _index_count():
         raise RuntimeError(f"there is no device tpu:{index}; torch.tpu.device_count() is {device_count()}")
     return _C.default_generator(index)
+
+
+def _index_count() -> int:
+    # Until its first use a rank counts its host's devices, and a state that it saved then must be taken back later.
+    return max(device_count(), availability.torchrun_number("LOCAL_WORLD_SIZE"), 1)
+
+
+def generators() -> tuple[torch.Generator, ...]:
+    """The default one of each device, by index."""
+    return tuple(map(_generator, range(_index_count())))
 
 
 def manual_seed(seed: int) -> None:
