@@ -58,6 +58,26 @@ Value logarithm(const Value& x) {
   return where(eq(pow(base, nearest), x), nearest, quotient);
 }
 
+// exp(|x|) / 2, without the overflow of exp(|x|). XLA's sinh and cosh take exp(|x| - log 2), whose rounded argument
+// costs about |x| last places.
+Value half_exponential(const Value& x) {
+  const Value root = exp(0.5 * abs(x));
+  return 0.5 * root * root;
+}
+
+Value hyperbolic_sine(const Value& x) {
+  if (is_complex(x.dtype())) return sinh(x);
+  const Value half = half_exponential(x);
+  return where(abs(x) < 1, sinh(x), copy_sign(half - 0.25 / half, x));
+}
+
+Value hyperbolic_cosine(const Value& x) {
+  if (is_complex(x.dtype())) return cosh(x);
+  const Value half = half_exponential(x);
+  // Rounding must not take it below 1, where acosh has no value.
+  return maximum(half + 0.25 / half, 1);
+}
+
 const WithListForm ops_with_list_forms[] = {
     {"abs", absolute},
     {"neg", negative},
@@ -83,8 +103,8 @@ const WithListForm ops_with_list_forms[] = {
     {"asin", float_op(asin, is_inexact)},
     {"acos", float_op(acos, is_inexact)},
     {"atan", float_op(atan, is_inexact)},
-    {"sinh", float_op(sinh, is_inexact)},
-    {"cosh", float_op(cosh, is_inexact)},
+    {"sinh", float_op(hyperbolic_sine, is_inexact)},
+    {"cosh", float_op(hyperbolic_cosine, is_inexact)},
     {"tanh", float_op(tanh, is_inexact)},
     {"erf", float_op(erf, is_floating)},
     {"erfc", float_op(erfc, is_floating)},

@@ -1,0 +1,29 @@
+"""An op of several steps is right wherever its result is in range, however large or small the steps are."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support import assert_matches_cpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_deviation_is_finite_where_its_square_is_not(dtype):
+    x = (torch.randn(7, 9) * torch.tensor([1e-30, 1e-25, 1e-10, 1, 1e15, 1e25, 1e36])[:, None]).to(dtype)
+    rtol = 4 * torch.finfo(dtype).eps
+    assert_matches_cpu(lambda x: (x.std(1), x.std(1, keepdim=True), x.var(1)[2:]), x, rtol=rtol, atol=0)
+
+
+def test_a_variance_is_finite_where_the_sum_of_squares_is_not():
+    assert_matches_cpu(torch.var, torch.randn(1000) * 5e18)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 89.4), (torch.float64, 710.4)])
+@pytest.mark.parametrize("name", ["sinh", "cosh"])
+def test_hyperbolic_functions_keep_their_precision_up_to_the_overflow(name, dtype, limit):
+    ramp = torch.linspace(-1, 1, 401, dtype=dtype)
+    x = torch.cat([ramp * limit, ramp * 2, ramp * 1e-20, torch.tensor([math.inf, -math.inf, math.nan])])
+    expected = torch.tensor([getattr(math, name)(value) for value in x.tolist()], dtype=dtype)
+    actual = getattr(torch, name)(x.to("tpu")).cpu()
+    torch.testing.assert_close(actual, expected, rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
