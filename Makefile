@@ -22,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test lint format models ecosystem distributed conformance gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test lint format models ecosystem distributed conformance fuzz gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -96,6 +96,9 @@ distributed: build $(VENV)/.group-test
 
 conformance: build $(VENV)/.group-test
 	python -m tests.conformance --quick --dtypes all --checks all --jobs $(JOBS) --docs
+
+fuzz: build $(VENV)/.group-test
+	python -m tests.fuzz
 
 gate: $(VENV)/.libtpu build $(VENV)/.group-test
 	pytest -m libtpu --numprocesses $(JOBS) --dist worksteal

@@ -1,0 +1,56 @@
+"""Fuzzes the device against the CPU. With no --seed it resumes an unfinished run, or else starts from fresh seeds."""
+
+import argparse
+import collections
+import faulthandler
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from tests.fuzz.campaign import findings
+from tests.fuzz.progress import Progress
+from tests.fuzz.settings import fuzzing
+
+PROGRAMS_PER_SAVE = 50
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--programs", type=int, default=5000, help="how many a new run checks")
+    parser.add_argument("--seed", type=int, help="the first program's seed; the others follow it")
+    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for the progress and the failures")
+    parser.add_argument("--no-shrink", action="store_true", help="print failing programs whole")
+    return parser.parse_args(arguments)
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    path = options.folder / "progress.json"
+    if options.seed is not None:
+        progress = Progress(options.seed, options.programs)
+    else:
+        progress = Progress.unfinished(path) or Progress(secrets.randbelow(10**12), options.programs)
+    progress.save(path)
+    counts = collections.Counter(progress.counts)
+    while seeds := progress.next_seeds(PROGRAMS_PER_SAVE):
+        print(f"Seeds {seeds[0]} to {seeds[-1]}, after {progress.done} of {progress.count} programs", flush=True)
+        for finding in findings(seeds, counts, shrinks=not options.no_shrink):
+            print(finding, flush=True)
+            (options.folder / f"seed_{finding.seeds[0]}.py").write_text(str(finding))
+            progress.faults.append(str(finding).splitlines()[0])
+        progress.done += len(seeds)
+        progress.counts = dict(counts)
+        progress.save(path)
+    mix = ", ".join(f"{name}: {count}" for name, count in counts.items())
+    print(*progress.faults, f"{len(progress.faults)} failed from seed {progress.first_seed}. {mix}", sep="\n")
+    return 1 if progress.faults else 0
+
+
+if __name__ == "__main__":
+    # No program comes again, so they would only push others out of the user's cache.
+    os.environ.setdefault("TORCH_TPU_CACHE", "0")
+    faulthandler.enable()
+    with fuzzing():
+        sys.exit(main())

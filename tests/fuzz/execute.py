@@ -1,0 +1,35 @@
+"""Runs a program once."""
+
+import torch
+
+
+def run(function, arguments, leaves, device):
+    """Gives the results, then the arguments, which may have been written to, then the gradients of the leaves."""
+    arguments = [x.to(device, copy=True).requires_grad_(i in leaves) for i, x in enumerate(arguments)]
+    results = function(*arguments)
+    roots = [y for y in results if y.requires_grad]
+    if roots:
+        weights = [(torch.arange(y.numel()) % 5 * 0.75 - 1).view(y.shape).to(device, y.dtype) for y in roots]
+        torch.autograd.backward(roots, weights)
+    gradients = [torch.zeros_like(arguments[i]) if arguments[i].grad is None else arguments[i].grad for i in leaves]
+    return [y.detach() for y in results + arguments + gradients]
+
+
+def labels(program):
+    """What `run` gives, in words."""
+    gradients = [f"{name}.grad" for name in program.inputs if name in program.leaves]
+    return [*program.results(), *program.inputs, *gradients]
+
+
+def run_iteration(program, function, iteration, device):
+    return run(function, program.arguments(iteration), program.leaf_positions(), device)
+
+
+def runs_on_cpu(program):
+    try:
+        function = program.function()
+        for iteration in range(program.iterations):
+            run_iteration(program, function, iteration, "cpu")
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, NameError):
+        return False
+    return True

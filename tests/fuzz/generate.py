@@ -1,0 +1,113 @@
+"""Makes a program from a seed."""
+
+from random import Random
+
+import torch
+
+from tests.fuzz import statements
+from tests.fuzz.blanks import DTYPES, FLOATS, Blanks, sampled
+from tests.fuzz.draft import Draft, UnfitError
+from tests.fuzz.execute import runs_on_cpu
+from tests.fuzz.program import Program, assigned_by, variables_in
+
+# These cost several times what a plain program does.
+COMPILED_SHARE = 0.08
+CHANGING_SHARE = 0.08
+GRADIENT_SHARE = 0.3
+
+# Each has other data, which costs no compile. Where sizes change, the third is padded and the fourth reuses that.
+ITERATIONS = 4
+
+# The weight, the templates, and whether they are expressions.
+FAMILIES = [
+    (14, statements.VIEWS, True),
+    (10, statements.MOVES, True),
+    (16, statements.ARITHMETIC, True),
+    (9, statements.FUNCTIONS, True),
+    (8, statements.FORMULAS, True),
+    (9, statements.REDUCTIONS, True),
+    (4, statements.SORTS, True),
+    (5, statements.LAYERS, True),
+    (3, statements.ATTENTION, True),
+    (4, statements.SCATTERS, True),
+    (10, statements.WRITES, False),
+    (9, statements.SHIFTS, False),
+    (1, statements.READS, False),
+]
+
+
+def _first_shapes(random, changes):
+    rank = random.choice([1, 2, 2, 2, 3, 3])
+    shape = [random.choice([1, 2, 3, 4, 4, 5, 6, 8, 9]) for _ in range(rank)]
+    # XLA's loops have a vector part and a remainder, and its reductions split long axes.
+    if random.random() < 0.4:
+        shape[random.randrange(rank)] = random.choice([16, 17, 33, 64, 70, 130])
+    if not changes:
+        return [tuple(shape)] * ITERATIONS
+    # Now and then a size crosses into the next bucket.
+    sizes = range(50, 80) if random.random() < 0.1 else range(3, 24)
+    axes = random.sample(range(rank), random.choice([1, 1, min(rank, 2)]))
+    courses = {axis: random.sample(sizes, ITERATIONS) for axis in axes}
+    for course in courses.values():
+        # A size that first shrinks and then grows takes two buckets, and so one more compile.
+        course[:2] = sorted(course[:2], reverse=random.random() < 0.15)
+    return [tuple(courses[a][i] if a in courses else shape[a] for a in range(rank)) for i in range(ITERATIONS)]
+
+
+def _add_statement(draft, random):
+    _, templates, is_expression = random.choices(FAMILIES, [weight for weight, *_ in FAMILIES])[0]
+    # Mostly the newest, since faults of fusion need chains.
+    x = draft.operands[-1] if random.random() < 0.65 else random.choice(draft.operands)
+    if not is_expression and draft.overlaps_itself(x):
+        return
+    before = list(draft.operands)
+    try:
+        text = random.choice(templates).format_map(Blanks(draft, random, x, writes=not is_expression))
+        draft.add_line(f"{draft.new_name('v')} = {text}" if is_expression else text)
+    except UnfitError:
+        draft.operands = before
+
+
+def _outputs(draft, random):
+    """Each variable that nothing reads afterwards, and a few others: returning all would keep XLA from fusing."""
+    unread = {}
+    for line in draft.lines:
+        target, *sources = variables_in(line)
+        if not assigned_by(line):
+            # The whole of what a view was taken from, so that a write outside the view shows.
+            target = next(name for name in [*draft.inputs, *draft.operands] if draft.share_memory(name, target))
+        unread |= dict.fromkeys(unread.keys() & sources, False) | {target: True}
+    return tuple(name for name, is_unread in unread.items() if is_unread or random.random() < 0.15)
+
+
+def _rereads(draft, random, outputs):
+    def is_rereadable(name):
+        return all(y.dtype != torch.bool and y.dim() and y.numel() for y in draft.values(name))
+
+    names = list(filter(is_rereadable, outputs))
+    return ((random.choice(names), random.choice(statements.REREADS)),) if names else ()
+
+
+def _attempt(random, is_compiled, changes, has_gradients):
+    shapes = _first_shapes(random, changes)
+    draft = Draft(len(shapes))
+    dtype = random.choice(FLOATS if has_gradients else DTYPES)
+    draft.operands.append(draft.add_input(sampled(random, shapes, dtype), has_gradients))
+    length = random.randint(2, 6)
+    for _ in range(10 * length):
+        if len(draft.lines) < length:
+            _add_statement(draft, random)
+    inputs, outputs = draft.used_inputs(), _outputs(draft, random)
+    leaves = tuple(name for name in draft.leaves if name in inputs)
+    rereads = _rereads(draft, random, outputs)
+    return Program(inputs, tuple(draft.lines), outputs, rereads, leaves, is_compiled, draft.changes_sizes())
+
+
+def generate(seed):
+    random = Random(seed)
+    style = [random.random() < share for share in (COMPILED_SHARE, CHANGING_SHARE, GRADIENT_SHARE)]
+    while True:
+        program = _attempt(random, *style)
+        # A reread always computes something. A write can spoil what autograd saved, which only the backward pass shows.
+        if program.rereads and runs_on_cpu(program):
+            return program
