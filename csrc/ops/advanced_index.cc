@@ -78,7 +78,9 @@ class Selection {
       for (size_t i = 0; i < axes_.size(); ++i) starts[axes_[i]] = reshape(indices_[i], {});
       return dynamic_update_slice(x_, reshape(updates, slice_sizes()), starts);
     }
-    return scatter(combiner, x_, coordinates(), updates, {window_axes_, axes_, axes_});
+    // A bfloat16 count would stop at 256.
+    const Value base = combiner == Combiner::add && product(index_shape_) > 1 ? widen(x_) : x_;
+    return scatter(combiner, base, coordinates(), updates, {window_axes_, axes_, axes_}).to(x_.dtype());
   }
 
  private:

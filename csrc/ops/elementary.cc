@@ -58,6 +58,16 @@ Value logarithm(const Value& x) {
   return where(eq(pow(base, nearest), x), nearest, quotient);
 }
 
+// XLA uses its series down to 1 - sqrt(2), although it has float64's precision only down to sqrt(1/2) - 1.
+Value log_of_one_plus(const Value& x) {
+  return x.dtype() == DType::f64 ? where(x < -0.25, log(1 + x), log1p(x)) : log1p(x);
+}
+
+// XLA builds its own from that series.
+Value area_tangent(const Value& x) {
+  return x.dtype() == DType::f64 ? 0.5 * (log_of_one_plus(x) - log_of_one_plus(-x)) : atanh(x);
+}
+
 // exp(|x|) / 2, without the overflow of exp(|x|). XLA's sinh and cosh take exp(|x| - log 2), whose rounded argument
 // costs about |x| last places.
 Value half_exponential(const Value& x) {
@@ -93,7 +103,7 @@ const WithListForm ops_with_list_forms[] = {
     {"exp", float_op(exp, is_inexact)},
     {"expm1", float_op(expm1, is_inexact)},
     {"log", float_op(log, is_inexact)},
-    {"log1p", float_op(log1p, is_inexact)},
+    {"log1p", float_op(log_of_one_plus, is_inexact)},
     {"log2", float_op(logarithm<2>, is_inexact)},
     {"log10", float_op(logarithm<10>, is_inexact)},
     {"sigmoid", float_op(logistic, is_inexact)},
@@ -180,7 +190,7 @@ const Pointwise other_ops[] = {
     {"sinc", float_op(sinc, is_inexact)},
     {"asinh", float_op(asinh, is_inexact)},
     {"acosh", float_op(acosh, is_inexact)},
-    {"atanh", float_op(atanh, is_inexact)},
+    {"atanh", float_op(area_tangent, is_inexact)},
     {"atan2", float_op(polar_angle, is_floating)},
     {"copysign.Tensor", float_op(copy_sign, is_floating)},
     {"hypot", Binary{hypot, is_floating}},

@@ -30,6 +30,10 @@ Dims sizes_of_slices(const Value& x, int64_t dim, int64_t count) {
 
 Value write_slices(Combiner combiner, const Value& x, int64_t dim, const Value& indices, const Value& source) {
   const Value slices = reshape(source, sizes_of_slices(x, dim, indices.numel()));
+  // A bfloat16 count would stop at 256.
+  if (combiner == Combiner::add && indices.numel() > 1 && x.dtype() != compute_type(x.dtype())) {
+    return write_slices(combiner, widen(x), dim, indices, widen(source)).to(x.dtype());
+  }
   // One position, as in a KV cache, is a plain copy into the buffer.
   const Value written = combiner == Combiner::replace && indices.numel() == 1
                             ? dynamic_update_axis(at_least_1d(x), slices, dim, reshape(indices, {}))

@@ -27,3 +27,9 @@ def test_hyperbolic_functions_keep_their_precision_up_to_the_overflow(name, dtyp
     expected = torch.tensor([getattr(math, name)(value) for value in x.tolist()], dtype=dtype)
     actual = getattr(torch, name)(x.to("tpu")).cpu()
     torch.testing.assert_close(actual, expected, rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.log1p, torch.atanh])
+def test_logarithms_near_one_have_the_precision_of_float64(function):
+    x = torch.linspace(-1.1, 1.1, 1101, dtype=torch.float64)
+    assert_matches_cpu(function, x, rtol=4 * torch.finfo(x.dtype).eps, atol=0)
