@@ -3,7 +3,7 @@
 import torch
 
 from tests.fuzz.program import namespace
-from tests.fuzz.rounding import subnormals_as_zero
+from tests.fuzz.subnormals import subnormals_as_on_the_device
 
 # How many last places of its own dtype a result may differ by without a reason.
 LAST_PLACES = 2
@@ -81,7 +81,7 @@ def second_value(program, actual):
     for position, (name, reader) in enumerate(program.rereads, len(program.outputs)):
         got, y = actual[position], actual[program.outputs.index(name)]
         plain = eval(reader, namespace(), {"y": y})
-        with subnormals_as_zero():
+        with subnormals_as_on_the_device():
             flushed = eval(reader, namespace(), {"y": y})
         if (wrong := ~(identical(got, plain) | identical(got, flushed))).any():
             return "two values", f"with y = {name}, {reader} has {_describe(wrong, got, plain)}"

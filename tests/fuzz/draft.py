@@ -4,7 +4,7 @@ import torch
 
 from tests.fuzz.program import assigned_by, namespace, value_of, variables_in
 
-MOST_ELEMENTS = 20_000
+MOST_ELEMENTS = 40_000
 MOST_AXES = 4
 
 

@@ -13,6 +13,7 @@ from tests.fuzz.program import Program, assigned_by, variables_in
 # These cost several times what a plain program does.
 COMPILED_SHARE = 0.08
 CHANGING_SHARE = 0.08
+LARGE_SHARE = 0.01
 GRADIENT_SHARE = 0.3
 
 # Each has other data, which costs no compile. Where sizes change, the third is padded and the fourth reuses that.
@@ -42,6 +43,9 @@ def _first_shapes(random, changes):
     # XLA's loops have a vector part and a remainder, and its reductions split long axes.
     if random.random() < 0.4:
         shape[random.randrange(rank)] = random.choice([16, 17, 33, 64, 70, 130])
+    # Some of the tuning rules act only on large arrays.
+    if not changes and random.random() < LARGE_SHARE:
+        shape = random.sample([128, 136], 2)
     if not changes:
         return [tuple(shape)] * ITERATIONS
     # Now and then a size crosses into the next bucket.

@@ -7,7 +7,7 @@ def _names(text):
 
 # Approximations.
 FUNCTIONS = _names("""
-    exp exp2 expm1 log log2 log1p sin cos atan atan2 asinh sinh cosh tanh sigmoid erf erfc pow sqrt rsqrt hypot xlogy
+    exp exp2 expm1 log log2 log1p sin cos atan atan2 asinh sinh cosh tanh sigmoid erf pow sqrt rsqrt hypot xlogy
 """)
 
 # Formulas that multiply by a gate such as 1 + erf(x), which cancels.
@@ -17,11 +17,14 @@ GATED = _names("gelu gelu_backward silu_backward mish_backward")
 FORMULAS = GATED | _names("""
     addcmul addcdiv lerp logaddexp silu mish elu softplus log_sigmoid_forward hardswish elu_backward softplus_backward
     log_sigmoid_backward hardswish_backward sigmoid_backward tanh_backward mse_loss_backward _softmax _safe_softmax
-    _log_softmax
+    _log_softmax erfc
 """)
 
 # Sums of products, which may be contracted into multiply-adds.
 PRODUCTS = _names("mm bmm mv dot addmm")
+
+# A part of such a product can be subnormal where the whole is not.
+LONG_PRODUCTS = _names("prod cumprod")
 
 # They round to a narrow dtype between their two products.
 NARROW_INSIDE = _names("""
@@ -29,8 +32,8 @@ NARROW_INSIDE = _names("""
 """)
 
 # Their terms may come in any order, so even equal inputs need not give equal results.
-SUMS = (PRODUCTS | NARROW_INSIDE) | _names("""
-    sum nansum mean prod var std logsumexp linalg_vector_norm cumsum cumprod logcumsumexp scatter_add scatter_reduce
+SUMS = (PRODUCTS | LONG_PRODUCTS | NARROW_INSIDE) | _names("""
+    sum nansum mean var std logsumexp linalg_vector_norm cumsum logcumsumexp scatter_add scatter_reduce
     index_add index_put embedding_dense_backward unfold_backward reflection_pad1d_backward avg_pool2d
     native_layer_norm native_layer_norm_backward _softmax_backward_data _log_softmax_backward_data nll_loss_forward
     nll_loss2d_forward nll_loss_backward nll_loss2d_backward mse_loss binary_cross_entropy_with_logits
@@ -43,10 +46,7 @@ CHOICES = _names(
 )
 
 # The CPU's vector loop and its scalar loop take different branches at a NaN.
-BRANCHING_AT_NAN = _names("elu_backward hardtanh_backward")
+BRANCHING_AT_NAN = _names("elu_backward hardtanh_backward hardswish_backward")
 
 # With a narrow tensor and a number, some of the CPU's kernels round the number to the narrow dtype first.
 ARITHMETIC = _names("add sub rsub mul div")
-
-# Where a subnormal Python number acts as the smallest normal one, as docs/differences.md says.
-GUARDS = _names("add sub rsub clamp clamp_min clamp_max")

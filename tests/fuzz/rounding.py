@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.fuzz import inexact
+from tests.fuzz.subnormals import subnormals_as_on_the_device
 
 # How many last places of float32 or float64 an input or a result may be off. Narrow floats are computed in float32.
 LAST_PLACES = 4
@@ -39,11 +40,6 @@ def _with_gaps(x):
     return torch.stack([x, x], -1)[..., 0] if _is_float(x) else x
 
 
-def _raised_to_normal(number):
-    tiny = torch.finfo(torch.float32).tiny
-    return math.copysign(tiny, number) if isinstance(number, float) and 0 < abs(number) < tiny else number
-
-
 def _is_narrow_with_number(args):
     arrays = [x for x in args[:2] if isinstance(x, torch.Tensor) and x.dim()]
     return len(arrays) < 2 and torch.result_type(*args[:2]) in (torch.bfloat16, torch.float16)
@@ -63,8 +59,6 @@ class OtherRounding(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__.removesuffix("_")
-        if self._flushes and name in inexact.GUARDS and args[0].dtype != torch.float64:
-            args = tuple(map(_raised_to_normal, args))
         if name in inexact.BRANCHING_AT_NAN and self._flushes:
             args = tuple(map(_with_gaps, args))
         if name == "log_sigmoid_backward":
@@ -109,6 +103,8 @@ class OtherRounding(TorchDispatchMode):
         results = _call(op, widened, args, kwargs)
         if name in inexact.GATED:
             return results + self._error_of_gate(args)
+        if name in inexact.LONG_PRODUCTS and self._flushes:
+            return self._underflowing(op, args, kwargs, results)
         return self._overflowing(op, args, kwargs, results) if name in inexact.PRODUCTS else results
 
     def _error_of_gate(self, args):
@@ -123,6 +119,11 @@ class OtherRounding(TorchDispatchMode):
         excess = torch.where(sizes > _computed_in(args[0].dtype).max, math.inf, 0)
         choices = [results, results + excess, results - excess, results + excess - excess]
         return choices[self._choice(4) * self._strength]
+
+    def _underflowing(self, op, args, kwargs, results):
+        """Where the small factors alone have a subnormal product, the order decides whether the result is 0."""
+        least = _call(op, lambda x: x.double().abs().clamp(max=1) if _is_float(x) else x, args, kwargs)
+        return results * (least >= _computed_in(args[0].dtype).tiny) if self._choice(2) else results
 
     def _choice(self, count):
         return int(torch.randint(count, (), generator=self._source))
@@ -140,22 +141,16 @@ class OtherRounding(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def subnormals_as_zero(flushes=True):
-    """The device's arithmetic takes them for zero, as docs/differences.md says."""
-    torch.set_flush_denormal(flushes)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
-@contextlib.contextmanager
 def other_rounding(number):
     """The implementation with this number."""
     flushes = number % 2 == 0
-    # PyTorch's two forms of attention disagree on which NaN reaches the result.
-    forms = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (number % 4 < 2)
-    # Some keep the CPU's own dtype, in which a formula's parts can be subnormal.
-    rounding = OtherRounding(number // 3, flushes, widens=number % 5 != 2)
-    with subnormals_as_zero(flushes), sdpa_kernel(forms), rounding:
+    with contextlib.ExitStack() as stack:
+        if flushes:
+            stack.enter_context(subnormals_as_on_the_device())
+        # PyTorch's two forms of attention disagree on which NaN reaches the result.
+        stack.enter_context(sdpa_kernel([SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (number % 4 < 2)))
+        # The first has no dispatch mode, under which autograd has other formulas for some gradients. Some of the others
+        # keep the CPU's own dtype, in which a formula's parts can be subnormal.
+        if number:
+            stack.enter_context(OtherRounding(number // 3, flushes, widens=number % 5 != 4))
         yield

@@ -76,12 +76,13 @@ def _with_lines_as_inputs(program):
 
 
 def _cropped(expression, size, part):
-    x = value_of(expression)
-    if size not in x.shape:
+    shape = value_of(expression).shape
+    if size not in shape:
         return expression
-    x = x[tuple(part if length == size else slice(None) for length in x.shape)]
-    # Indices have to stay in range, and to stay different if they were.
-    return None if re.match(r"(distinct_)?indices", expression) else literal(x)
+    # Indices would go out of range.
+    if re.match(r"(distinct_)?indices", expression):
+        return None
+    return f"{expression}[{', '.join(part if length == size else ':' for length in shape)}].contiguous()"
 
 
 def _smaller(program):
@@ -89,7 +90,7 @@ def _smaller(program):
     if program.iterations > 1:
         return
     for size in sorted({size for x in program.arguments(0) for size in x.shape if size > 1}, reverse=True):
-        for part in (slice(size // 2), slice(size // 2, None)):
+        for part in (f":{size // 2}", f"{size // 2}:"):
             inputs = {name: (_cropped(expression, size, part),) for name, (expression,) in program.inputs.items()}
             if (None,) not in inputs.values():
                 yield replace(program, inputs=inputs)
