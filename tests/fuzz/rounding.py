@@ -9,7 +9,9 @@ import contextlib
 import math
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.fuzz import inexact
@@ -140,6 +142,15 @@ class OtherRounding(TorchDispatchMode):
         return x * (1 + noise(x) * (LAST_PLACES * _computed_in(dtype).eps))
 
 
+class FusedAttention(TorchFunctionMode):
+    """The CPU's fused kernel takes only dense rows. The device's takes any."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.scaled_dot_product_attention:
+            args = [x.clone(memory_format=torch.contiguous_format) for x in args]
+        return function(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def other_rounding(number):
     """The implementation with this number."""
@@ -148,7 +159,7 @@ def other_rounding(number):
         if flushes:
             stack.enter_context(subnormals_as_on_the_device())
         # PyTorch's two forms of attention disagree on which NaN reaches the result.
-        stack.enter_context(sdpa_kernel([SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (number % 4 < 2)))
+        stack.enter_context(FusedAttention() if number % 4 < 2 else sdpa_kernel(SDPBackend.MATH))
         # The first has no dispatch mode, under which autograd has other formulas for some gradients. Some of the others
         # keep the CPU's own dtype, in which a formula's parts can be subnormal.
         if number:
