@@ -185,7 +185,8 @@ Value logit_backward(const Value& grad, const Value& x, std::optional<double> ep
 }
 const Pointwise logit_backward_op{"logit_backward", logit_backward};
 
-Value silu(const Value& x) { return x * logistic(x); }
+// Not x * logistic(x): near -88 the logistic is subnormal, and so 0, where the result is not.
+Value silu(const Value& x) { return x / (1 + exp(-x)); }
 Value silu_backward(const Value& g, const Value& x) {
   const Value s = logistic(x);
   return g * s * conj(1 + x * (1 - s));

@@ -33,3 +33,7 @@ def test_hyperbolic_functions_keep_their_precision_up_to_the_overflow(name, dtyp
 def test_logarithms_near_one_have_the_precision_of_float64(function):
     x = torch.linspace(-1.1, 1.1, 1101, dtype=torch.float64)
     assert_matches_cpu(function, x, rtol=4 * torch.finfo(x.dtype).eps, atol=0)
+
+
+def test_silu_is_not_zero_where_only_its_gate_is_subnormal():
+    assert_matches_cpu(torch.nn.functional.silu, torch.linspace(-88.5, -80, 64), rtol=1e-6, atol=0)
