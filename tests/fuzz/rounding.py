@@ -10,6 +10,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch._decomp import decompositions
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -66,6 +67,9 @@ class OtherRounding(TorchDispatchMode):
         if name == "log_sigmoid_backward":
             # The CPU keeps a part of this from the forward pass, rounded to a narrow dtype.
             op, args = lambda gradient, x: gradient * torch.sigmoid(-x), args[:2]
+        if name == "native_layer_norm_backward" and self._flushes:
+            # The CPU's kernel multiplies the formula out, so an infinite gradient meets itself and gives NaN.
+            op = decompositions.native_layer_norm_backward
         noises = self._noises(name, args, kwargs)
         # The float64 form goes first, since the other may write to its input.
         wides = noises and _as_tuple(self._in_float64(name, op, args, kwargs, noises[0]))
