@@ -26,6 +26,9 @@ def _other_runs(program, iteration, counts):
         with other_rounding(seed):
             results = run_iteration(program, function, iteration, "cpu")
         yield results
+    if program.is_compiled:
+        # Dynamo splits some ops, such as addcdiv, before any backend sees them. This one then runs the CPU's kernels.
+        yield run_iteration(program, torch.compile(function, backend="aot_eager"), iteration, "cpu")
 
 
 def _compare(program, iteration, actual, counts):

@@ -11,8 +11,8 @@ from tests.fuzz.execute import runs_on_cpu
 from tests.fuzz.program import Program, assigned_by, variables_in
 
 # These cost several times what a plain program does.
-COMPILED_SHARE = 0.08
-CHANGING_SHARE = 0.08
+COMPILED_SHARE = 0.06
+CHANGING_SHARE = 0.06
 LARGE_SHARE = 0.01
 GRADIENT_SHARE = 0.3
 
@@ -97,7 +97,7 @@ def _attempt(random, is_compiled, changes, has_gradients):
     draft = Draft(len(shapes))
     dtype = random.choice(FLOATS if has_gradients else DTYPES)
     draft.operands.append(draft.add_input(sampled(random, shapes, dtype), has_gradients))
-    length = random.randint(2, 6)
+    length = random.randint(2, 5)
     for _ in range(10 * length):
         if len(draft.lines) < length:
             _add_statement(draft, random)
@@ -107,11 +107,16 @@ def _attempt(random, is_compiled, changes, has_gradients):
     return Program(inputs, tuple(draft.lines), outputs, rereads, leaves, is_compiled, draft.changes_sizes())
 
 
+def _is_miscompiled_by_pytorch(program):
+    """Its tracing adds up the copies in a write to an expanded tensor, on every device. Such writes are deprecated."""
+    return program.is_compiled and any(".expand(" in line and not assigned_by(line) for line in program.lines)
+
+
 def generate(seed):
     random = Random(seed)
     style = [random.random() < share for share in (COMPILED_SHARE, CHANGING_SHARE, GRADIENT_SHARE)]
     while True:
         program = _attempt(random, *style)
         # A reread always computes something. A write can spoil what autograd saved, which only the backward pass shows.
-        if program.rereads and runs_on_cpu(program):
+        if program.rereads and runs_on_cpu(program) and not _is_miscompiled_by_pytorch(program):
             return program

@@ -20,19 +20,22 @@ FORMULAS = GATED | _names("""
     _log_softmax erfc
 """)
 
+# They take the logarithm of a sum that is at least 1, whose rounding is then an absolute error.
+LOGARITHMS_OF_SUMS = _names("_log_softmax logsumexp logcumsumexp")
+
 # Sums of products, which may be contracted into multiply-adds.
 PRODUCTS = _names("mm bmm mv dot addmm")
 
 # A part of such a product can be subnormal where the whole is not.
 LONG_PRODUCTS = _names("prod cumprod")
 
-# They round to a narrow dtype between their two products.
-NARROW_INSIDE = _names("""
+# The CPU's own kernels round to a narrow dtype between products.
+NARROW_INSIDE = LONG_PRODUCTS | _names("""
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
 """)
 
 # Their terms may come in any order, so even equal inputs need not give equal results.
-SUMS = (PRODUCTS | LONG_PRODUCTS | NARROW_INSIDE) | _names("""
+SUMS = (PRODUCTS | NARROW_INSIDE) | _names("""
     sum nansum mean var std logsumexp linalg_vector_norm cumsum logcumsumexp scatter_add scatter_reduce
     index_add index_put embedding_dense_backward unfold_backward reflection_pad1d_backward avg_pool2d
     native_layer_norm native_layer_norm_backward _softmax_backward_data _log_softmax_backward_data nll_loss_forward

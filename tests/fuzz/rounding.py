@@ -76,16 +76,26 @@ class OtherRounding(TorchDispatchMode):
         results = op(*args, **kwargs)
         for result, wide in zip(_as_tuple(results), wides or (), strict=False):
             if _is_float(result) and result.shape == wide.shape:
-                result.copy_(self._shaken((wide if self._widens else result).double(), result.dtype, noises[1]))
+                result.copy_(self._other_result(name, result, wide.double(), noises[1]))
         if name in inexact.CHOICES or name in inexact.SUMS:
             for result in filter(_is_float, _as_tuple(results)):
                 result.copy_(torch.where((result == 0) & (self._noise_by_place(result) > 0), -result, result))
         return results
 
+    def _other_result(self, name, result, wide, noise):
+        other = self._shaken(wide if self._widens else result.double(), result.dtype, noise)
+        if name in inexact.LOGARITHMS_OF_SUMS:
+            return other + self._noise_by_place(other) * LAST_PLACES * _computed_in(result.dtype).eps
+        if name in inexact.SUMS:
+            # A sum that is nothing but rounding error may cancel exactly, which noise would never make it do.
+            cancels = result.isfinite() & wide.isfinite() & ((wide - result).abs() >= result.abs())
+            return torch.where(cancels & (self._noise_by_place(other) > 0), 0, other)
+        return other
+
     def _noises(self, name, args, kwargs):
         """The noise for an op's inputs and for its results, or None if the op is exact."""
         if name in inexact.SUMS:
-            is_exact = not any(map(_is_float, args)) or (name == "index_put" and not any(args[3:]))
+            is_exact = name == "index_put" and not any(args[3:])
             return None if is_exact else (self._noise_by_place, self._noise_by_place)
         if name in inexact.FORMULAS or kwargs.get("alpha", 1) != 1:
             return self._noise_by_value, self._noise_by_value
