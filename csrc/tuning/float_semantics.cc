@@ -165,17 +165,17 @@ class Guard {
   }
 
   Value hidden(const Value& x) {
-    Value& sum = hidden_[x.node()->serial];
-    if (!sum.defined()) sum = x + negative_zero(x.dtype());
-    return sum;
+    Value& difference = hidden_[x.node()->serial];
+    if (!difference.defined()) difference = x - unknown_zero(x.dtype());
+    return difference;
   }
 
-  Value negative_zero(DType dtype) {
+  Value unknown_zero(DType dtype) {
     Value& zero = zeros_[dtype];
     if (zero.defined()) return zero;
-    if (is_complex(dtype)) return zero = complex(negative_zero(real_type(dtype)), negative_zero(real_type(dtype)));
-    if (dtype == DType::f32) return zero = barrier({constant(-0.0, dtype)})[0];
-    return zero = negative_zero(DType::f32).to(dtype);
+    if (is_complex(dtype)) return zero = complex(unknown_zero(real_type(dtype)), unknown_zero(real_type(dtype)));
+    if (dtype == DType::f32) return zero = barrier({constant(0, dtype)})[0];
+    return zero = unknown_zero(DType::f32).to(dtype);
   }
 
   Region region_;

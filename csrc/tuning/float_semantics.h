@@ -15,8 +15,9 @@
 //   x * mask                         where(mask, x, 0)           a NaN vanishes
 //   abs(x) >= 0, x * x >= 0          true                        a NaN vanishes
 //
-// Wherever such a pair could form, this pass adds -0.0 to the operand. That changes no value, and the zero comes from
-// behind a barrier, so no compiler can take it out. Unlike a barrier on the operand itself, it still fuses.
+// Wherever such a pair could form, this pass subtracts 0 from the operand. That changes no value, and the zero comes
+// from behind a barrier, so no compiler can take it out. Unlike a barrier on the operand itself, it still fuses. Adding
+// -0.0 would not do: XLA turns 0 + z into z, and a constant zero would change its sign.
 #pragma once
 
 #include "ir/program.h"
