@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.fuzz.conversions import DefinedConversions
+
 
 def run(function, arguments, leaves, device):
     """Gives the results, then the arguments, which may have been written to, then the gradients of the leaves."""
@@ -26,10 +28,13 @@ def run_iteration(program, function, iteration, device):
 
 
 def runs_on_cpu(program):
+    """Whether it raises nothing and has a defined result."""
     try:
         function = program.function()
         for iteration in range(program.iterations):
             run_iteration(program, function, iteration, "cpu")
+            with DefinedConversions():
+                function(*(x.clone() for x in program.arguments(iteration)))
     except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, NameError):
         return False
     return True

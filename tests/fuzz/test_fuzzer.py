@@ -13,6 +13,7 @@ from tests.fuzz.blanks import Blanks, sampled
 from tests.fuzz.campaign import Finding
 from tests.fuzz.check import Fault, check
 from tests.fuzz.draft import Draft, UnfitError
+from tests.fuzz.execute import runs_on_cpu
 from tests.fuzz.generate import FAMILIES, generate
 from tests.fuzz.program import Program
 from tests.fuzz.script import script
@@ -102,6 +103,12 @@ def test_a_failure_is_shrunk_to_a_script_that_shows_it(plant, capsys):
     assert x.numel() == 1
     exec(script(small), {})
     assert capsys.readouterr().out.startswith(f"v4\n{-x}\n{-x}\n")
+
+
+@pytest.mark.parametrize(("factor", "is_defined"), [(1e3, True), (1e20, False)])
+def test_a_program_with_an_undefined_conversion_is_not_used(factor, is_defined):
+    assert runs_on_cpu(program_of(f"(a1 * {factor}).int()")) == is_defined
+    assert runs_on_cpu(program_of(f"a1.int().copy_(a1 * {factor})")) == is_defined
 
 
 def test_a_seed_always_gives_the_same_program():
