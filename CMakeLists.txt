@@ -63,8 +63,8 @@ endif()
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PACKAGE_DIR}")
 
 find_in_distribution(PJRT_INCLUDE xla-cpu-pjrt xla_plugins/xla_cpu_pjrt/include)
-file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS
-     csrc/base/*.cc csrc/pjrt/*.cc csrc/ir/*.cc csrc/views/*.cc csrc/padding/*.cc csrc/tuning/*.cc csrc/ops/*.cc csrc/runtime/*.cc)
+file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+list(FILTER CORE_SOURCES EXCLUDE REGEX "/csrc/torch/[a-z]+/[a-z_]+\\.cc$")
 add_library(systolic_core SHARED ${CORE_SOURCES})
 target_include_directories(systolic_core PUBLIC csrc)
 target_include_directories(systolic_core SYSTEM PRIVATE "${PJRT_INCLUDE}")
@@ -110,7 +110,7 @@ endfunction()
 
 # PyTorch's templates cost ten seconds in each file that includes them, so the glue is compiled in three parts, by the
 # headers that they need. Private names must differ within a part.
-file(GLOB GLUE_SOURCES CONFIGURE_DEPENDS csrc/torch/*.cc)
+file(GLOB_RECURSE GLUE_SOURCES CONFIGURE_DEPENDS csrc/torch/*.cc)
 function(compile_together part names)
   list(FILTER GLUE_SOURCES INCLUDE REGEX "/(${names})\\.cc$")
   set_source_files_properties(${GLUE_SOURCES} PROPERTIES UNITY_GROUP ${part})

@@ -9,17 +9,7 @@
 namespace systolic {
 
 // Which Python exception an error becomes.
-enum class ErrorKind : uint8_t {
-  runtime,
-  index,
-  value,
-  type,
-  not_implemented,
-  zero_division,
-  out_of_memory,
-  linalg,
-  interrupt
-};
+enum class ErrorKind : uint8_t { runtime, index, value, type, not_implemented, zero_division, out_of_memory, linalg };
 
 class Error : public std::runtime_error {
  public:

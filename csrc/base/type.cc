@@ -9,27 +9,28 @@ namespace {
 
 struct DTypeFacts {
   std::string_view name;
+  std::string_view mlir_name;
   int64_t bytes;
 };
 
 constexpr std::array<DTypeFacts, 17> kFacts{{
-    {"bool", 1},
-    {"uint8", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"float8_e4m3fn", 1},
-    {"float8_e5m2", 1},
-    {"float16", 2},
-    {"bfloat16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"complex64", 8},
-    {"complex128", 16},
+    {"bool", "i1", 1},
+    {"uint8", "ui8", 1},
+    {"uint16", "ui16", 2},
+    {"uint32", "ui32", 4},
+    {"uint64", "ui64", 8},
+    {"int8", "i8", 1},
+    {"int16", "i16", 2},
+    {"int32", "i32", 4},
+    {"int64", "i64", 8},
+    {"float8_e4m3fn", "f8E4M3FN", 1},
+    {"float8_e5m2", "f8E5M2", 1},
+    {"float16", "f16", 2},
+    {"bfloat16", "bf16", 2},
+    {"float32", "f32", 4},
+    {"float64", "f64", 8},
+    {"complex64", "complex<f32>", 8},
+    {"complex128", "complex<f64>", 16},
 }};
 
 }  // namespace
@@ -82,6 +83,8 @@ Dims contiguous_strides(const Dims& sizes) {
 }
 
 int64_t byte_width(DType dtype) { return kFacts[static_cast<size_t>(dtype)].bytes; }
+
+std::string_view mlir_name(DType dtype) { return kFacts[static_cast<size_t>(dtype)].mlir_name; }
 
 std::string_view torch_name(DType dtype) { return kFacts[static_cast<size_t>(dtype)].name; }
 

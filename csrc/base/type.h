@@ -55,6 +55,8 @@ inline bool is_inexact(DType t) { return t >= DType::f8e4m3fn; }
 int64_t byte_width(DType dtype);
 // The name that PyTorch users know: "float32".
 std::string_view torch_name(DType dtype);
+// "f32"
+std::string_view mlir_name(DType dtype);
 // The type of a complex number's parts; any other type is returned as it is.
 DType real_type(DType dtype);
 DType complex_type(DType dtype);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <algorithm>
+#include <ranges>
 #include <string_view>
 #include <vector>
 
@@ -9,10 +9,7 @@ namespace systolic {
 // The parts of a text between single spaces.
 inline std::vector<std::string_view> words_of(std::string_view text) {
   std::vector<std::string_view> words;
-  while (!text.empty()) {
-    words.push_back(text.substr(0, text.find(' ')));
-    text.remove_prefix(std::min(words.back().size() + 1, text.size()));
-  }
+  for (const auto word : text | std::views::split(' ')) words.emplace_back(word.begin(), word.end());
   return words;
 }
 

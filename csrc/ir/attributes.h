@@ -1,72 +1,103 @@
-// A node's attributes are one flat list of integers, so that a program can be hashed and compared without knowing
-// any primitive. A primitive packs its attributes in the order in which the printer reads them.
+// The attributes of each primitive that has some. pack() makes a node's words of one, and `as<T>()` reads them back.
 #pragma once
 
-#include <span>
-#include <vector>
+#include "ir/elementwise.h"
+#include "ir/gather.h"
+#include "ir/kernels.h"
+#include "ir/reduce.h"
 
-#include "base/type.h"
+namespace systolic::attributes {
 
-namespace systolic {
-
-inline void pack_into(Dims& out, int64_t value) { out.push_back(value); }
-template <class Enum>
-  requires std::is_enum_v<Enum>
-void pack_into(Dims& out, Enum value) {
-  out.push_back(static_cast<int64_t>(value));
-}
-inline void pack_into(Dims& out, const Dims& list) {
-  out.push_back(std::ssize(list));
-  out.append(list);
-}
-inline void pack_into(Dims& out, std::string_view text) {
-  out.push_back(std::ssize(text));
-  for (const char letter : text) out.push_back(letter);
-}
-inline void pack_into(Dims& out, const std::vector<Type>& types) {
-  out.push_back(std::ssize(types));
-  for (const Type& type : types) {
-    pack_into(out, type.dtype);
-    pack_into(out, type.shape);
-  }
-}
-
-template <class... Fields>
-Dims pack(const Fields&... fields) {
-  Dims out;
-  (pack_into(out, fields), ...);
-  return out;
-}
-
-class AttributeReader {
- public:
-  explicit AttributeReader(std::span<const int64_t> words) : words_(words) {}
-
-  int64_t integer() { return words_[next_++]; }
-  template <class Enum>
-  Enum choice() {
-    return static_cast<Enum>(integer());
-  }
-  Dims list() {
-    const auto count = static_cast<size_t>(integer());
-    next_ += count;
-    return words_.subspan(next_ - count, count);
-  }
-  // For a primitive whose only or last attribute is a list, which then needs no length.
-  Dims rest() const { return words_.subspan(next_); }
-  std::string string() {
-    const Dims letters = list();
-    return {letters.begin(), letters.end()};
-  }
-  std::vector<Type> types() {
-    std::vector<Type> result(integer());
-    for (Type& type : result) type = {choice<DType>(), list()};
-    return result;
-  }
-
- private:
-  std::span<const int64_t> words_;
-  size_t next_ = 0;
+// constant, number. A scalar has one entry.
+struct Literal {
+  Dims bits;
 };
 
-}  // namespace systolic
+// iota, concatenate, sort.
+struct Axis {
+  int64_t axis;
+};
+
+// broadcast, transpose, reverse, reduce_many.
+struct Axes {
+  Dims axes;
+};
+
+struct Compare {
+  Comparison comparison;
+  bool is_total_order;
+};
+
+struct Slice {
+  Dims starts;
+  Dims stops;
+  Dims strides;
+};
+
+struct Pad {
+  Dims before;
+  Dims after;
+  Dims between;
+};
+
+struct Gather {
+  IndexAxes axes;
+  Dims slice_sizes;
+};
+
+struct Scatter {
+  IndexAxes axes;
+  Combiner combiner;
+  bool is_unique;
+};
+
+struct Reduce {
+  Combiner combiner;
+  Dims axes;
+};
+
+// reduce_window_many and select_and_scatter have just a Window. All three's are complete.
+struct ReduceWindow {
+  Combiner combiner;
+  Window window;
+};
+
+struct Dot {
+  DotAxes axes;
+  Precision precision;
+};
+
+struct Convolve {
+  Convolution how;
+  Precision precision;
+};
+
+struct Fft {
+  FftKind kind;
+  Dims lengths;
+};
+
+// triangular_solve has a TriangularSystem, and collective a Collective.
+struct Cholesky {
+  bool is_lower;
+};
+
+struct Result {
+  int64_t index;
+};
+
+struct TopK {
+  int64_t k;
+};
+
+struct CustomCall {
+  std::string target;
+  std::string config;
+};
+
+// while_loop, branch, call. The inputs after the operands are the functions' captures.
+struct Control {
+  int64_t operand_count;
+};
+
+}  // namespace systolic::attributes

@@ -5,19 +5,11 @@
 #include "ir/attributes.h"
 #include "ir/flat_rows.h"
 #include "ir/structure.h"
-#include "ir/syntax.h"
 
 namespace systolic {
 namespace {
 
 using Kind = Collective::Kind;
-
-constexpr std::array<std::string_view, 4> kOps{"stablehlo.all_reduce", "stablehlo.all_gather",
-                                               "stablehlo.reduce_scatter", "stablehlo.all_to_all"};
-
-Collective read_collective(AttributeReader& in) {
-  return {in.choice<Kind>(), in.choice<Combiner>(), in.list(), in.list(), in.integer()};
-}
 
 Type result_type(const Collective& how, Type type) {
   if (how.kind == Kind::all_reduce) return type;
@@ -30,8 +22,7 @@ Type result_type(const Collective& how, Type type) {
 }
 
 Value exchanged(const Collective& how, const Value& x) {
-  return make_nodes(Op::collective, {result_type(how, x.type())}, {&x, 1},
-                    pack(how.kind, how.combiner, how.devices, how.groups, how.group_size))[0];
+  return make_nodes(Op::collective, {result_type(how, x.type())}, {&x, 1}, pack(how))[0];
 }
 
 // Long flat shards travel as whole tiles. Otherwise the TPU compiler can take minutes over an all_gather, and turns a
@@ -62,44 +53,24 @@ std::vector<Collective> collectives_in(const Program& program) {
     for (const auto& function : instruction.functions) {
       check(!function->has_collective(), "a collective cannot be part of a traced function");
     }
-    if (instruction.op != Op::collective) continue;
-    AttributeReader in(instruction.attributes);
-    in.types();
-    found.push_back(read_collective(in));
+    if (instruction.op == Op::collective) found.push_back(instruction.as<Collective>());
   }
   return found;
 }
 
 std::string_view name_of(Kind kind) {
-  const std::string_view op = kOps[static_cast<size_t>(kind)];
-  return op.substr(op.find('.') + 1);
+  constexpr std::array<std::string_view, 4> kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all"};
+  return kNames[static_cast<size_t>(kind)];
 }
 
-Spelling spell_collective(std::span<const int64_t> attributes, DType dtype) {
-  AttributeReader in(attributes);
-  const Collective how = read_collective(in);
-  const std::string_view op = kOps[static_cast<size_t>(how.kind)];
-  const std::string groups = "replica_groups = " + syntax::matrix(how.groups, how.group_size);
-  switch (how.kind) {
-    case Kind::all_reduce: return {op, groups, combiner_name(how.combiner, dtype)};
-    case Kind::all_gather: return {op, "all_gather_dim = 0 : i64, " + groups};
-    case Kind::reduce_scatter:
-      return {op, "scatter_dimension = 0 : i64, " + groups, combiner_name(how.combiner, dtype)};
-    case Kind::all_to_all: break;
-  }
-  return {op, text("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ", how.group_size, " : i64, ",
-                   groups)};
-}
-
-std::string module_attributes(const Program& program) {
-  if (!program.has_collective()) return "";
+Dims replica_devices(const Program& program) {
+  if (!program.has_collective()) return {};
   const std::vector<Collective> all = collectives_in(program);
   const Dims& devices = all.front().devices;
   for (const Collective& one : all) {
     check(one.devices == devices, "one program cannot run on both the devices ", devices, " and ", one.devices);
   }
-  return text(" attributes {mhlo.num_replicas = ", devices.size(), " : i32, systolic.devices = ", syntax::list(devices),
-              "}");
+  return devices;
 }
 
 }  // namespace systolic

@@ -3,7 +3,6 @@
 
 #include "ir/program.h"
 #include "ir/reduce.h"
-#include "ir/spelling.h"
 
 namespace systolic {
 
@@ -29,9 +28,7 @@ std::vector<Collective> collectives_in(const Program& program);
 // "all_reduce"
 std::string_view name_of(Collective::Kind kind);
 
-// For the printer. `attributes` start after the results' types.
-Spelling spell_collective(std::span<const int64_t> attributes, DType dtype);
-// What follows the module's name: nothing for a program that runs alone.
-std::string module_attributes(const Program& program);
+// The devices that all its collectives name. Empty for a program that runs alone.
+Dims replica_devices(const Program& program);
 
 }  // namespace systolic

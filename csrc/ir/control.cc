@@ -14,7 +14,7 @@ Values with_functions(Op op, const std::vector<Type>& types, Values inputs, std:
     inputs.insert(inputs.end(), function.captures.begin(), function.captures.end());
     programs.push_back(function.program);
   }
-  return make_nodes(op, types, inputs, {argument_count}, std::move(programs));
+  return make_nodes(op, types, inputs, pack(attributes::Control{argument_count}), std::move(programs));
 }
 
 void check_arity(const Function& function, const Values& arguments) {
@@ -80,7 +80,8 @@ Values barrier(const Values& values) { return make_nodes(Op::barrier, types_of(v
 
 Values custom_call(std::string_view target, const Values& inputs, const std::vector<Type>& result_types,
                    std::string_view config) {
-  return make_nodes(Op::custom_call, result_types, inputs, pack(target, config));
+  return make_nodes(Op::custom_call, result_types, inputs,
+                    pack(attributes::CustomCall{std::string(target), std::string(config)}));
 }
 
 }  // namespace systolic

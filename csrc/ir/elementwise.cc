@@ -171,7 +171,7 @@ Value compare(Comparison comparison, const Operand& a, const Operand& b, bool to
   const DType dtype = inputs[0].dtype();
   check_implemented(comparison <= Comparison::ne || !is_complex(dtype), "complex numbers have no order");
   return make_node(Op::compare, {DType::pred, broadcast_shapes(a.shape(), b.shape())}, inputs,
-                   pack(comparison, total_order && is_floating(dtype)));
+                   pack(attributes::Compare{comparison, total_order && is_floating(dtype)}));
 }
 
 Value where(const Value& condition, const Operand& if_true, const Operand& if_false) {

@@ -21,10 +21,6 @@ Dims sliced_axes(const Value& x, const IndexAxes& axes) {
   return other_axes(x.rank(), axes.collapsed_axes + axes.operand_batch_axes);
 }
 
-Dims pack_axes(const IndexAxes& a) {
-  return pack(a.window_axes, a.collapsed_axes, a.indexed_axes, a.operand_batch_axes, a.index_batch_axes);
-}
-
 IndexAxes whole_slices(const Value& x, const Value& indices, int64_t axis) {
   return {range(axis) + range(axis + indices.rank(), x.rank() + indices.rank() - 1), {axis}, {axis}};
 }
@@ -51,7 +47,7 @@ Value gather(const Value& x, const Value& indices, const IndexAxes& axes, const 
   }
   if (x.numel() == 0) return zeros({x.dtype(), shape});
   for (int64_t i = 0; i < x.rank(); ++i) check(slice_sizes[i] <= x.size(i), "cannot take ", slice_sizes, " out of ", x);
-  return make_node(Op::gather, {x.dtype(), shape}, std::array{x, indices}, pack_axes(axes) + slice_sizes);
+  return make_node(Op::gather, {x.dtype(), shape}, std::array{x, indices}, pack(attributes::Gather{axes, slice_sizes}));
 }
 
 Value scatter(Combiner combiner, const Value& x, const Value& indices, const Value& updates, const IndexAxes& axes,
@@ -67,7 +63,7 @@ Value scatter(Combiner combiner, const Value& x, const Value& indices, const Val
                     "complex numbers have no order");
   if (updates.numel() == 0) return x;
   return make_node(Op::scatter, x.type(), std::array{x, indices, updates.to(x.dtype())},
-                   pack_axes(axes) + pack(combiner, unique));
+                   pack(attributes::Scatter{axes, combiner, unique}));
 }
 
 Value take(const Value& x, const Value& indices, int64_t axis) {

@@ -1,9 +1,11 @@
 #include "ir/graph.h"
 
+#include <atomic>
+
 namespace systolic {
 namespace {
 
-uint64_t walk_count = 0;
+std::atomic<uint64_t> walk_count = 0;
 
 }  // namespace
 

@@ -8,7 +8,7 @@
 namespace systolic {
 
 // The nodes that some roots need, inputs before their users, in an order that depends on the dataflow alone.
-// It lives in the nodes' scratch fields (`position`, `uses`), so only the latest Graph is valid.
+// It lives in the nodes' scratch fields (`position`, `uses`), so only the latest Graph over a node is valid.
 class Graph {
  public:
   // Nodes whose serial is below `first_own_serial` belong to an enclosing program and count as inputs of this one.
@@ -18,6 +18,7 @@ class Graph {
   const std::vector<Node*>& nodes() const { return nodes_; }
   // The nodes whose values come from outside.
   const std::vector<Node*>& inputs() const { return inputs_; }
+  bool contains(const Node& node) const { return node.walk == walk_; }
   bool is_input(const Node& node) const { return is_program_input(node.op) || node.serial < first_own_serial_; }
   // Whether something besides this graph's nodes holds the node, and so will want its value.
   static bool is_held_outside(const Node& node) { return node.references > node.uses; }

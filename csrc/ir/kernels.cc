@@ -30,8 +30,7 @@ Value dot(const Value& a, const Value& b, const DotAxes& axes, Precision precisi
                                             pick(a.shape(), other_axes(a.rank(), axes.a_batch + axes.a_contracting)) +
                                             pick(b.shape(), other_axes(b.rank(), axes.b_batch + axes.b_contracting))};
   if (a.numel() == 0) return zeros(type);
-  return make_node(Op::dot, std::move(type), std::array{a, b},
-                   pack(axes.a_contracting, axes.b_contracting, axes.a_batch, axes.b_batch, precision));
+  return make_node(Op::dot, std::move(type), std::array{a, b}, pack(attributes::Dot{axes, precision}));
 }
 
 Value convolution(const Value& x, const Value& kernel, const Convolution& how, Precision precision,
@@ -52,7 +51,7 @@ Value convolution(const Value& x, const Value& kernel, const Convolution& how, P
   Type type{result.value_or(x.dtype()), pick(sizes, inverse_permutation(axes.output))};
   if (x.numel() == 0) return zeros(type);
   return make_node(Op::convolution, std::move(type), std::array{x, kernel},
-                   pack(window, axes.input, axes.kernel, axes.output, how.feature_groups, how.batch_groups, precision));
+                   pack(attributes::Convolve{{window, axes, how.feature_groups, how.batch_groups}, precision}));
 }
 
 Value fft(const Value& x, FftKind kind, const Dims& lengths) {
@@ -65,12 +64,12 @@ Value fft(const Value& x, FftKind kind, const Dims& lengths) {
   const Type signal{kind <= FftKind::inverse ? complex : real_type(complex), batch + lengths};
   const bool forward = kind == FftKind::forward || kind == FftKind::real_forward;
   check(x.type() == (forward ? signal : spectrum), "expected ", forward ? signal : spectrum, " but got ", x);
-  return make_node(Op::fft, forward ? spectrum : signal, x, pack(kind) + lengths);
+  return make_node(Op::fft, forward ? spectrum : signal, x, pack(attributes::Fft{kind, lengths}));
 }
 
 Value cholesky(const Value& a, bool lower) {
   check_square(a);
-  return make_node(Op::cholesky, a.type(), a, pack(lower));
+  return make_node(Op::cholesky, a.type(), a, pack(attributes::Cholesky{lower}));
 }
 
 Value triangular_solve(const Value& a, const Value& b, const TriangularSystem& system) {
@@ -79,8 +78,7 @@ Value triangular_solve(const Value& a, const Value& b, const TriangularSystem& s
   check(a.rank() == b.rank() && a.shape().first(a.rank() - 2) == b.shape().first(b.rank() - 2) &&
             a.size(-1) == b.size(system.left ? -2 : -1),
         "the matrices ", a, " do not suit the right-hand sides ", b);
-  return make_node(Op::triangular_solve, b.type(), std::array{a, b},
-                   pack(system.left, system.lower, system.unit_diagonal, system.op));
+  return make_node(Op::triangular_solve, b.type(), std::array{a, b}, pack(system));
 }
 
 Value random_bits(const Value& state, const Type& type) {

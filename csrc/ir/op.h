@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <initializer_list>
 
 namespace systolic {
 
@@ -121,8 +123,37 @@ enum class Op : uint8_t {
   call,
 };
 
-inline bool is_elementwise(Op op) { return op < Op::buffer; }
-inline bool is_program_input(Op op) { return op >= Op::buffer && op <= Op::parameter; }
-inline bool has_many_results(Op op) { return op > Op::result; }
+// What kind of primitive an op is.
+struct OpTraits {
+  bool is_elementwise = false;
+  bool is_program_input = false;
+  // It makes or moves elements, and combines none.
+  bool moves_data = false;
+  bool has_many_results = false;
+};
+
+inline constexpr auto kOpTraits = [] {
+  std::array<OpTraits, UINT8_MAX + 1> table{};
+  const auto mark = [&](bool OpTraits::* trait, std::initializer_list<Op> ops) {
+    for (const Op op : ops) table[static_cast<uint8_t>(op)].*trait = true;
+  };
+#define SYSTOLIC_OP(name, mlir) Op::name,
+  mark(&OpTraits::is_elementwise,
+       {SYSTOLIC_UNARY_OPS(SYSTOLIC_OP) SYSTOLIC_BINARY_OPS(SYSTOLIC_OP) SYSTOLIC_RETYPING_OPS(SYSTOLIC_OP)});
+#undef SYSTOLIC_OP
+  mark(&OpTraits::is_program_input, {Op::buffer, Op::number, Op::parameter});
+  mark(&OpTraits::moves_data,
+       {Op::constant, Op::iota, Op::bitcast, Op::broadcast, Op::reshape, Op::transpose, Op::reverse, Op::slice,
+        Op::dynamic_slice, Op::dynamic_update_slice, Op::pad, Op::concatenate, Op::gather});
+  mark(&OpTraits::has_many_results,
+       {Op::reduce_many, Op::reduce_window_many, Op::sort, Op::top_k, Op::random_bits, Op::custom_call, Op::barrier,
+        Op::collective, Op::while_loop, Op::branch, Op::call});
+  return table;
+}();
+
+inline bool is_elementwise(Op op) { return kOpTraits[static_cast<uint8_t>(op)].is_elementwise; }
+inline bool is_program_input(Op op) { return kOpTraits[static_cast<uint8_t>(op)].is_program_input; }
+inline bool moves_data(Op op) { return kOpTraits[static_cast<uint8_t>(op)].moves_data; }
+inline bool has_many_results(Op op) { return kOpTraits[static_cast<uint8_t>(op)].has_many_results; }
 
 }  // namespace systolic

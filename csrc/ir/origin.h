@@ -2,42 +2,43 @@
 // dumps and profiles, but two programs that differ only in their origins are the same program.
 #pragma once
 
-#include <cstdint>
+#include <memory>
 #include <string>
+
+#include "ir/builder.h"
 
 namespace systolic {
 
 struct Origin {
-  // The user's names for the code around the op, joined by slashes.
-  std::string scope;
+  // The user's names for the code around the op, joined by slashes. Its ops share it. Null for none.
+  std::shared_ptr<const std::string> scope;
   std::string name;
   std::string file;
   int line = 0;
-
-  friend auto operator<=>(const Origin&, const Origin&) = default;
 };
 
-// Id 0 means that nothing is known. Equal origins share an id.
-uint32_t origin_id(const Origin& origin);
-const Origin& origin_of(uint32_t id);
+// The op's name behind its scope.
+inline std::string full_name(const Origin& origin) { return (origin.scope ? *origin.scope + "/" : "") + origin.name; }
 
-// The origin that new nodes get.
-uint32_t current_origin();
-void set_current_origin(uint32_t id);
-
-// Puts the current origin back when it ends.
+// Gives the nodes that this thread makes an origin, until it ends.
 class OriginScope {
  public:
   OriginScope() = default;
   OriginScope(const OriginScope&) = delete;
   OriginScope& operator=(const OriginScope&) = delete;
-  ~OriginScope() { set_current_origin(outer_); }
+  ~OriginScope() { builder_.origin = outer_; }
 
-  // For copying an instruction. One that has no origin takes its caller's.
-  void enter(uint32_t id) const { set_current_origin(id != 0 ? id : outer_); }
+  // Null stands for the enclosing scope's, so a copy of an instruction that has none takes its caller's.
+  void enter(OriginRef origin) {
+    origin_ = std::move(origin);
+    builder_.origin = origin_ ? &origin_ : outer_;
+  }
+  void clear() { builder_.origin = nullptr; }
 
  private:
-  uint32_t outer_ = current_origin();
+  Builder& builder_ = Builder::current();
+  const OriginRef* outer_ = builder_.origin;
+  OriginRef origin_;
 };
 
 }  // namespace systolic

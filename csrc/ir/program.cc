@@ -16,10 +16,9 @@ int64_t second_word(size_t rank, size_t attributes) { return static_cast<int64_t
 }  // namespace
 
 Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector<Alias> aliases)
-    : aliases_(std::move(aliases)), input_count_(graph.inputs().size()) {
+    : aliases_(std::move(aliases)), size_(graph.nodes().size()), input_count_(graph.inputs().size()) {
   words_.reserve(graph.nodes().size() * 8);
-  origins_.reserve(graph.nodes().size());
-  // Sizes and attributes get a cheap sum of their own, which the processor computes beside the outline's hash.
+  // Sizes and attributes get a cheap sum of their own, which the processor computes beside the wiring's hash.
   uint64_t details = 0;
   const auto add_details = [&](const Dims& words) {
     for (const int64_t word : words) {
@@ -28,7 +27,10 @@ Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector
     }
   };
   for (const Node* node : graph.nodes()) {
-    origins_.push_back(node->origin);
+    if (node->origin) {
+      origins_.resize(node->position);
+      origins_.push_back(node->origin);
+    }
     const bool is_input = graph.is_input(*node);
     const size_t functions = !is_input && node->extras ? node->extras->functions.size() : 0;
     const int64_t header = is_input ? first_word(Op::parameter, node->type.dtype, 0, 0)
@@ -48,15 +50,28 @@ Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector
     for (size_t i = 0; i < functions; ++i) {
       functions_.push_back(node->extras->functions[i]);
       details = mix(details, functions_.back()->hash());
-      wiring = mix(wiring, functions_.back()->outline());
+      wiring = mix(wiring, functions_.back()->wiring_hash());
       has_collective_ |= functions_.back()->has_collective();
     }
-    outline_ = mix(outline_, wiring);
+    wiring_hash_ = mix(wiring_hash_, wiring);
   }
   outputs_.reserve(outputs.size());
   for (const Node* output : outputs) outputs_.push_back(output->position);
-  hash_ = mix(mix(outline_, details), outputs_);
-  for (const Alias& alias : aliases_) hash_ = mix(hash_, alias.input << 32 | alias.output);
+  hash_ = mix(mix(wiring_hash_, details), outputs_);
+}
+
+uint64_t Program::hash() const {
+  uint64_t sum = 0;
+  for (const Alias& alias : aliases_) sum = sum * 0x100000001b3ULL + ((alias.input + 1) << 32 | alias.output);
+  return mix(hash_, sum);
+}
+
+std::vector<Type> Program::input_types() const {
+  std::vector<Type> types;
+  for (const Instruction& instruction : instructions()) {
+    if (instruction.op == Op::parameter) types.push_back(instruction.type);
+  }
+  return types;
 }
 
 std::vector<Instruction> Program::instructions() const {
@@ -69,15 +84,17 @@ std::vector<Instruction> Program::instructions() const {
     items = items.subspan(count);
     return taken;
   };
-  for (const uint32_t origin : origins_) {
+  for (size_t i = 0; i < size_; ++i) {
     const auto header = take(words, 2);
+    const auto sizes = take(words, header[1] & 0xffffffff);
     result.push_back({
         .op = static_cast<Op>(header[0] & 0xff),
-        .type = {static_cast<DType>(header[0] >> 8 & 0xff), take(words, header[1] & 0xffffffff)},
+        .type = {static_cast<DType>(header[0] >> 8 & 0xff), sizes},
         .inputs = take(words, header[0] >> 32),
         .attributes = take(words, header[1] >> 32),
         .functions = take(functions, header[0] >> 16 & 0xffff),
-        .origin = origin,
+        .origin = i < origins_.size() ? origins_[i] : nullptr,
+        .sizes = sizes,
     });
   }
   return result;

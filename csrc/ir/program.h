@@ -18,7 +18,18 @@ struct Instruction {
   std::span<const int64_t> inputs;
   std::span<const int64_t> attributes;
   std::span<const std::shared_ptr<const Program>> functions;
-  uint32_t origin;
+  OriginRef origin;
+  // The type's shape, among the Program's words.
+  std::span<const int64_t> sizes;
+
+  // The attributes, as the primitive's struct in attributes.h.
+  template <class Attributes>
+  Attributes as() const {
+    return unpack<Attributes>(op, attributes);
+  }
+  std::vector<Type> result_types() const {
+    return has_many_results(op) ? unpack_result_types(attributes) : std::vector{type};
+  }
 };
 
 // An output that may be written over an input's buffer.
@@ -29,23 +40,28 @@ struct Alias {
 };
 
 // A graph written out as integers, with no data in it. It is at once the cache's key and what the printer reads, so
-// nothing can reach the compiler that the key leaves out. Immutable, and so safe to share between threads.
+// nothing can reach the compiler that the key leaves out. A const one is safe to share between threads.
 class Program {
  public:
   Program(const Graph& graph, std::span<Node* const> outputs, std::vector<Alias> aliases = {});
 
   std::vector<Instruction> instructions() const;
-  size_t size() const { return origins_.size(); }
+  size_t size() const { return size_; }
+  // The instructions as they are stored, and their functions in order.
+  std::span<const int64_t> words() const { return words_; }
+  std::span<const std::shared_ptr<const Program>> functions() const { return functions_; }
+  std::vector<Type> input_types() const;
   // Positions of instructions.
   const std::vector<int64_t>& outputs() const { return outputs_; }
   const std::vector<Alias>& aliases() const { return aliases_; }
+  void set_aliases(std::vector<Alias> aliases) { aliases_ = std::move(aliases); }
   size_t input_count() const { return input_count_; }
   // Whether it, or a function that it calls, needs other devices to run it too.
   bool has_collective() const { return has_collective_; }
 
-  uint64_t hash() const { return hash_; }
+  uint64_t hash() const;
   // Equal for programs with the same primitives and wiring, whatever their sizes and attributes.
-  uint64_t outline() const { return outline_; }
+  uint64_t wiring_hash() const { return wiring_hash_; }
   bool operator==(const Program& other) const;
 
  private:
@@ -53,10 +69,13 @@ class Program {
   std::vector<std::shared_ptr<const Program>> functions_;
   std::vector<int64_t> outputs_;
   std::vector<Alias> aliases_;
-  std::vector<uint32_t> origins_;
+  // By instruction, up to the last that has one.
+  std::vector<OriginRef> origins_;
+  size_t size_;
   size_t input_count_;
+  // Of all but the aliases.
   uint64_t hash_ = 0;
-  uint64_t outline_ = 0;
+  uint64_t wiring_hash_ = 0;
   bool has_collective_ = false;
 };
 

@@ -69,9 +69,9 @@ Value reduce(Combiner combiner, const Value& x, const Dims& axes, bool keep) {
   if (reduced.empty()) return x;
   const Dims shape = pick(x.shape(), other_axes(x.rank(), reduced));
   const Value identity = identity_of(combiner, x.dtype());
-  const Value result =
-      x.numel() == 0 ? broadcast_to(identity, shape)
-                     : make_node(Op::reduce, {x.dtype(), shape}, std::array{x, identity}, pack(combiner) + reduced);
+  const Value result = x.numel() == 0 ? broadcast_to(identity, shape)
+                                      : make_node(Op::reduce, {x.dtype(), shape}, std::array{x, identity},
+                                                  pack(attributes::Reduce{combiner, reduced}));
   return keep ? with_kept_axes(result, x.shape(), reduced) : result;
 }
 
@@ -80,19 +80,12 @@ Values reduce(const Reducer& reducer, const Values& xs, const Values& identities
   const Dims reduced = sorted_axes(first, axes);
   if (reduced.empty()) return xs;
   const Dims shape = pick(first.shape(), other_axes(first.rank(), reduced));
-  Values results = reduce_with(Op::reduce_many, reducer, xs, identities, shape, reduced);
+  Values results = reduce_with(Op::reduce_many, reducer, xs, identities, shape, pack(attributes::Axes{reduced}));
   if (keep) {
     for (Value& result : results) result = with_kept_axes(result, first.shape(), reduced);
   }
   return results;
 }
-
-void pack_into(Dims& out, const Window& window) {
-  out.append(pack(window.sizes, window.strides, window.pad_before, window.pad_after, window.dilations,
-                  window.input_dilations));
-}
-
-Window read_window(AttributeReader& in) { return {in.list(), in.list(), in.list(), in.list(), in.list(), in.list()}; }
 
 Window Window::complete() const {
   const auto filled = [&](const Dims& given, int64_t usual, std::string_view name) {
@@ -121,7 +114,7 @@ Dims Window::positions(const Dims& input_sizes) const {
 Value reduce_window(Combiner combiner, const Value& x, const Window& window) {
   const Window whole = window.complete();
   return make_node(Op::reduce_window, {x.dtype(), whole.positions(x.shape())},
-                   std::array{x, identity_of(combiner, x.dtype())}, pack(combiner, whole));
+                   std::array{x, identity_of(combiner, x.dtype())}, pack(attributes::ReduceWindow{combiner, whole}));
 }
 
 Values reduce_window(const Reducer& reducer, const Values& xs, const Values& identities, const Window& window) {
@@ -150,13 +143,14 @@ Values sort(const Values& xs, int64_t axis, const Precedes& precedes) {
     for (size_t i = 0; i < all.size(); ++i) sides[i % 2].push_back(all[i]);
     return Values{precedes(sides[0], sides[1])};
   });
-  return make_nodes(Op::sort, types_of(xs), xs, {axis}, {closed(comparator)});
+  return make_nodes(Op::sort, types_of(xs), xs, pack(attributes::Axis{axis}), {closed(comparator)});
 }
 
 std::pair<Value, Value> top_k(const Value& x, int64_t k) {
   check(0 <= k && k <= x.size(-1), "k is ", k, " but the last dimension of ", x, " has ", x.size(-1), " elements");
   const Dims shape = x.shape().with(x.rank() - 1, k);
-  const Values results = make_nodes(Op::top_k, {{x.dtype(), shape}, {DType::s32, shape}}, {&x, 1}, {k});
+  const Values results =
+      make_nodes(Op::top_k, {{x.dtype(), shape}, {DType::s32, shape}}, {&x, 1}, pack(attributes::TopK{k}));
   return {results[0], results[1]};
 }
 

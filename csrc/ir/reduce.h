@@ -49,11 +49,6 @@ struct Window {
   Dims positions(const Dims& input_sizes) const;
 };
 
-// A complete Window among a node's attributes (see attributes.h).
-class AttributeReader;
-void pack_into(Dims& out, const Window& window);
-Window read_window(AttributeReader& in);
-
 // Padding counts as the identity.
 Value reduce_window(Combiner combiner, const Value& x, const Window& window);
 Values reduce_window(const Reducer& reducer, const Values& xs, const Values& identities, const Window& window);

@@ -10,20 +10,18 @@ namespace systolic {
 // numbers are equal by design. Over unrelated ops it would make the program depend on coincidences of value.
 class SharedInputs {
  public:
-  SharedInputs() : outer_(std::exchange(innermost_, this)) {}
+  SharedInputs() : outer_(std::exchange(Builder::current().shared_inputs, this)) {}
   SharedInputs(const SharedInputs&) = delete;
   SharedInputs& operator=(const SharedInputs&) = delete;
-  ~SharedInputs() { innermost_ = outer_; }
+  ~SharedInputs() { Builder::current().shared_inputs = outer_; }
 
   // Where the input with these bits is kept, undefined at first. Null while nothing is shared.
   static Value* find(DType dtype, int64_t bits) {
-    return innermost_ == nullptr ? nullptr : &innermost_->inputs_[{dtype, bits}];
+    SharedInputs* innermost = Builder::current().shared_inputs;
+    return innermost == nullptr ? nullptr : &innermost->inputs_[{dtype, bits}];
   }
 
  private:
-  // Guarded by the runtime's lock, like every Value.
-  static inline SharedInputs* innermost_ = nullptr;
-
   SharedInputs* outer_;
   std::map<std::pair<DType, int64_t>, Value> inputs_;
 };

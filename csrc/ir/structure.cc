@@ -50,7 +50,8 @@ Value full(const Dims& shape, const Operand& fill, DType dtype) { return broadca
 Value iota(const Dims& shape, int64_t axis, DType dtype) {
   check(!shape.empty(), "a scalar has no index");
   const DType counted = is_integer(dtype) || dtype == DType::f32 || dtype == DType::f64 ? dtype : DType::s32;
-  return make_node(Op::iota, {counted, shape}, std::span<const Value>{}, {wrap_axis(axis, std::ssize(shape))})
+  return make_node(Op::iota, {counted, shape}, std::span<const Value>{},
+                   pack(attributes::Axis{wrap_axis(axis, std::ssize(shape))}))
       .to(dtype);
 }
 
@@ -62,7 +63,7 @@ Value broadcast_in_dim(const Value& x, const Dims& shape, const Dims& axes) {
   }
   if (x.shape() == shape && std::is_sorted(axes.begin(), axes.end())) return x;
   if (is_splat(x)) return splat_like(x, shape);
-  return make_node(Op::broadcast, {x.dtype(), shape}, x, axes);
+  return make_node(Op::broadcast, {x.dtype(), shape}, x, pack(attributes::Axes{axes}));
 }
 
 Value broadcast_to(const Value& x, const Dims& shape) {
@@ -89,10 +90,10 @@ Value transpose(const Value& x, const Dims& order) {
   check_one_per_axis(x, order.size());
   check_distinct_axes(order, x.rank());
   if (std::is_sorted(order.begin(), order.end())) return x;
-  if (x.op() == Op::transpose) return transpose(x.input(0), pick(x.node()->attributes, order));
+  if (x.op() == Op::transpose) return transpose(x.input(0), pick(x.as<attributes::Axes>().axes, order));
   const Dims shape = pick(x.shape(), order);
   if (is_splat(x)) return splat_like(x, shape);
-  return make_node(Op::transpose, {x.dtype(), shape}, x, order);
+  return make_node(Op::transpose, {x.dtype(), shape}, x, pack(attributes::Axes{order}));
 }
 
 Value swap_axes(const Value& x, int64_t a, int64_t b) {
@@ -108,7 +109,7 @@ Value move_axis(const Value& x, int64_t from, int64_t to) {
 
 Value reverse(const Value& x, const Dims& axes) {
   check_distinct_axes(axes, x.rank());
-  return axes.empty() ? x : make_node(Op::reverse, x.type(), x, axes);
+  return axes.empty() ? x : make_node(Op::reverse, x.type(), x, pack(attributes::Axes{axes}));
 }
 
 Value slice(const Value& x, const Dims& starts, const Dims& stops, const Dims& steps) {
@@ -122,7 +123,7 @@ Value slice(const Value& x, const Dims& starts, const Dims& stops, const Dims& s
   }
   if (shape == x.shape()) return x;
   if (is_splat(x)) return splat_like(x, shape);
-  return make_node(Op::slice, {x.dtype(), shape}, x, pack(starts, stops, strides));
+  return make_node(Op::slice, {x.dtype(), shape}, x, pack(attributes::Slice{starts, stops, strides}));
 }
 
 Value slice_axis(const Value& x, int64_t axis, int64_t start, int64_t stop, int64_t step) {
@@ -179,7 +180,8 @@ Value pad(const Value& x, const Operand& fill, const Dims& before, const Dims& a
   }
   if (!pads) return x;
   if (x.numel() == 0) return full(shape, fill, x.dtype());
-  return make_node(Op::pad, {x.dtype(), shape}, std::array{x, fill.to(x.dtype())}, pack(before, after, gaps));
+  return make_node(Op::pad, {x.dtype(), shape}, std::array{x, fill.to(x.dtype())},
+                   pack(attributes::Pad{before, after, gaps}));
 }
 
 Value pad_axis(const Value& x, const Operand& fill, int64_t axis, int64_t before, int64_t after, int64_t between) {
@@ -201,7 +203,8 @@ Value concatenate(const Values& parts, int64_t axis) {
     type.shape[axis] += part.size(axis);
     if (part.size(axis) > 0) inputs.push_back(part);
   }
-  return inputs.size() == 1 ? inputs.front() : make_node(Op::concatenate, std::move(type), inputs, {axis});
+  return inputs.size() == 1 ? inputs.front()
+                            : make_node(Op::concatenate, std::move(type), inputs, pack(attributes::Axis{axis}));
 }
 
 Value stack(const Values& parts, int64_t axis) {

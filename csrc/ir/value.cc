@@ -1,46 +1,16 @@
 #include "ir/value.h"
 
+#include <atomic>
+
 #include "base/hash.h"
-#include "ir/attributes.h"
 #include "ir/number.h"
-#include "ir/origin.h"
 
 namespace systolic {
 namespace {
 
-uint64_t serial_count = 1;
+std::atomic<uint64_t> serial_count = 1;
 
-// A step frees thousands of nodes at once and then makes as many, which is the worst case for malloc. So their memory
-// is kept, up to a bound.
-class NodePool {
- public:
-  Node* make() {
-    if (spare_ == nullptr) return new Node;
-    --count_;
-    return new (std::exchange(spare_, spare_->next)) Node;
-  }
-
-  void free(Node* node) {
-    if (count_ == kMostSpare) return delete node;
-    node->~Node();
-    spare_ = new (node) Spare{spare_};
-    ++count_;
-  }
-
- private:
-#ifdef __SANITIZE_ADDRESS__
-  static constexpr size_t kMostSpare = 0;
-#else
-  static constexpr size_t kMostSpare = 1 << 17;
-#endif
-  struct Spare {
-    Spare* next;
-  };
-  Spare* spare_ = nullptr;
-  size_t count_ = 0;
-} pool;
-
-uint64_t own_lineage(const Node& node) {
+uint64_t own_hash(const Node& node) {
   return mix(static_cast<uint64_t>(node.op) << 8, static_cast<uint64_t>(node.type.dtype));
 }
 
@@ -56,27 +26,29 @@ void release_inputs(Node& node, Stack& orphans) {
 
 // A loop, because a chain of nodes can be longer than the stack is deep.
 void destroy(SmallVector<Node*, 16>& orphans) {
+  Builder& builder = Builder::current();
   while (!orphans.empty()) {
     Node* node = orphans.back();
     orphans.pop_back();
     release_inputs(*node, orphans);
-    pool.free(node);
+    builder.free(node);
   }
 }
 
 Value new_node(Op op, Type&& type, std::span<const Value> inputs, Dims&& attributes) {
-  Value value(pool.make());
+  Builder& builder = Builder::current();
+  Value value(builder.allocate());
   Node& node = *value.node();
   node.op = op;
-  node.origin = current_origin();
-  node.serial = serial_count++;
+  if (builder.origin != nullptr) node.origin = *builder.origin;
+  node.serial = serial_count.fetch_add(1, std::memory_order_relaxed);
   node.type = std::move(type);
   node.attributes = std::move(attributes);
-  node.lineage = own_lineage(node);
+  node.ancestry_hash = own_hash(node);
   for (const Value& input : inputs) {
     node.inputs.push_back(input.node());
     ++input.node()->references;
-    node.lineage = mix(node.lineage, input.node()->lineage);
+    node.ancestry_hash = mix(node.ancestry_hash, input.node()->ancestry_hash);
   }
   return value;
 }
@@ -122,36 +94,37 @@ Value make_node(Op op, Type type, const Value& input, Dims attributes) {
 
 Values make_nodes(Op op, const std::vector<Type>& types, std::span<const Value> inputs, const Dims& attributes,
                   std::vector<std::shared_ptr<const Program>> functions) {
-  const Value all = new_node(op, {}, inputs, pack(types) + attributes);
+  const Value all = new_node(op, {}, inputs, with_result_types(types, attributes));
   all.node()->extras = std::make_unique<NodeExtras>(NodeExtras{std::move(functions), std::vector<Node*>(types.size())});
   Values results;
   results.reserve(types.size());
   for (int64_t i = 0; i < std::ssize(types); ++i) {
     Node* result = results.emplace_back(make_node(Op::result, types[i], all, {i})).node();
     if (result->op != Op::result) continue;
-    result->lineage = mix(result->lineage, i);
+    result->ancestry_hash = mix(result->ancestry_hash, i);
     all.node()->extras->results[i] = result;
   }
   return results;
 }
 
-Value buffer_value(Type type, std::shared_ptr<pjrt::Buffer> buffer) {
+Value buffer_value(Type type, std::shared_ptr<const Array> array) {
   Value value = new_node(Op::buffer, std::move(type), {}, {});
-  value.node()->buffer = std::move(buffer);
+  value.node()->array = std::move(array);
   return value;
 }
 
-void become_buffer(Node& node, std::shared_ptr<pjrt::Buffer> buffer) {
+void become_buffer(Node& node, std::shared_ptr<const Array> array) {
   SmallVector<Node*, 16> orphans;
   release_inputs(node, orphans);
   node.op = Op::buffer;
-  node.lineage = own_lineage(node);
+  node.ancestry_hash = own_hash(node);
   node.attributes.clear();
-  node.buffer = std::move(buffer);
+  node.array = std::move(array);
   destroy(orphans);
+  node.checks = nullptr;
 }
 
-uint64_t next_serial() { return serial_count; }
+uint64_t next_serial() { return serial_count.load(std::memory_order_relaxed); }
 
 int64_t wrap_axis(int64_t axis, int64_t rank) {
   rank = std::max<int64_t>(rank, 1);

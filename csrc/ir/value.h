@@ -3,7 +3,7 @@
 // A Value is a counted handle to an immutable array: a device buffer, or a primitive applied to other Values. When
 // a program has computed a node, the node turns into a buffer and lets go of its inputs.
 //
-// Nothing here is thread-safe, the counts included: the runtime's lock is held wherever a Value is touched.
+// Nothing here is thread-safe, the counts included. The runtime's lock guards the Values that tensors hold.
 #pragma once
 
 #include <memory>
@@ -13,13 +13,14 @@
 
 #include "base/error.h"
 #include "base/type.h"
-#include "ir/op.h"
+#include "ir/builder.h"
+#include "ir/packing.h"
 
 namespace systolic {
 
-namespace pjrt {
-class Buffer;
-}
+// What the runtime keeps on a node: a computed value's data, and the checks that guard a pending one.
+struct Array;
+struct NodeChecks;
 class Program;
 struct Node;
 
@@ -33,8 +34,6 @@ struct NodeExtras {
 struct Node {
   uint32_t references = 0;
   Op op = Op::constant;
-  // Where the op was recorded (see origin.h). Not part of a program's identity.
-  uint32_t origin = 0;
   // Scratch space of the latest walk (see graph.h).
   uint32_t position = 0;
   uint32_t uses = 0;
@@ -42,11 +41,14 @@ struct Node {
   // Unique, and larger for later nodes.
   uint64_t serial = 0;
   // A hash of the primitives and dtypes that lead here, blind to sizes.
-  uint64_t lineage = 0;
+  uint64_t ancestry_hash = 0;
   Type type;
   SmallVector<Node*, 3> inputs;
   Dims attributes;
-  std::shared_ptr<pjrt::Buffer> buffer;
+  // Where the op was recorded. Not part of a program's identity.
+  OriginRef origin;
+  std::shared_ptr<const Array> array;
+  std::shared_ptr<const NodeChecks> checks;
   std::unique_ptr<NodeExtras> extras;
 };
 
@@ -73,6 +75,11 @@ class Value {
   }
   Op op() const { return node()->op; }
   Value input(size_t i) const { return Value(node()->inputs[i]); }
+  // The node's attributes, as its primitive's struct in attributes.h.
+  template <class Attributes>
+  Attributes as() const {
+    return unpack<Attributes>(op(), node()->attributes);
+  }
   bool is_computed() const { return op() == Op::buffer; }
 
   const Type& type() const { return node()->type; }
@@ -102,10 +109,10 @@ Value make_node(Op op, Type type, const Value& input, Dims attributes = {});
 Values make_nodes(Op op, const std::vector<Type>& types, std::span<const Value> inputs, const Dims& attributes = {},
                   std::vector<std::shared_ptr<const Program>> functions = {});
 
-Value buffer_value(Type type, std::shared_ptr<pjrt::Buffer> buffer);
+Value buffer_value(Type type, std::shared_ptr<const Array> array);
 
 // Turns a computed node into its buffer, which frees whatever only it needed.
-void become_buffer(Node& node, std::shared_ptr<pjrt::Buffer> buffer);
+void become_buffer(Node& node, std::shared_ptr<const Array> array);
 
 // The serial that the next node will get.
 uint64_t next_serial();

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "pjrt/assignment.h"
+#include "base/waiting.h"
 #include "pjrt/deadlines.h"
 #include "pjrt/named_values.h"
 #include "pjrt/placeholder.h"
@@ -33,6 +33,18 @@ void await_copy(const Plugin& plugin, PJRT_Event* raw) {
   PJRT_CALL(plugin, PJRT_Event_Await, .event = raw);
 }
 
+struct ReadyCallback {
+  const Plugin* plugin;
+  std::promise<void> promise;
+
+  // It frees both. The event keeps its own copy of the error.
+  static void call(PJRT_Error* error, void* self) {
+    const std::unique_ptr<ReadyCallback> callback(static_cast<ReadyCallback*>(self));
+    if (error != nullptr) callback->plugin->free(error);
+    callback->promise.set_value();
+  }
+};
+
 }  // namespace
 
 #define SYSTOLIC_DESTROY(Raw, field)                        \
@@ -52,8 +64,20 @@ bool Event::is_ready() const {
 }
 
 void Event::wait() const {
-  wait_within_deadlines(*this);
-  PJRT_CALL(*handle_.get_deleter().plugin, PJRT_Event_Await, .event = handle_.get());
+  const Plugin& plugin = *handle_.get_deleter().plugin;
+  if (!is_ready()) {
+    // PJRT's own wait has no timeout, so neither Ctrl-C nor a deadline could end it.
+    auto callback = std::make_unique<ReadyCallback>(&plugin);
+    const std::future<void> ready = callback->promise.get_future();
+    PJRT_CALL(plugin, PJRT_Event_OnReady, .event = handle_.get(), .callback = ReadyCallback::call,
+              .user_arg = callback.get());
+    std::ignore = callback.release();
+    wait_until([&](std::chrono::milliseconds time) {
+      check_deadlines();
+      return ready.wait_for(time) == std::future_status::ready;
+    });
+  }
+  PJRT_CALL(plugin, PJRT_Event_Await, .event = handle_.get());
 }
 
 std::optional<int64_t> Device::memory_limit() const {
@@ -73,11 +97,7 @@ Buffer::Buffer(const Device& device, PJRT_Buffer* raw, Type type)
 Buffer::~Buffer() { device_->buffer_bytes -= type_.bytes(); }
 
 void Buffer::download(void* destination) const {
-  if (is_placeholder(*this)) {
-    check(placeholders_read_as_zeros, kPlaceholderError);
-    std::memset(destination, 0, type_.bytes());
-    return;
-  }
+  check(!is_placeholder(*this), kPlaceholderError);
   // Without a layout the bytes come in the buffer's own axis order, which a TPU chooses freely.
   Dims minor_to_major = range(type_.rank());
   std::reverse(minor_to_major.begin(), minor_to_major.end());
@@ -87,10 +107,14 @@ void Buffer::download(void* destination) const {
                                                .minor_to_major_size = minor_to_major.size()},
                                      .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
   const Plugin& plugin = *device_->plugin;
-  if (has_deadlines()) Event(plugin, PJRT_CALL(plugin, PJRT_Buffer_ReadyEvent, .buffer = raw()).event).wait();
+  Event(plugin, PJRT_CALL(plugin, PJRT_Buffer_ReadyEvent, .buffer = raw()).event).wait();
   const auto copy = PJRT_CALL(plugin, PJRT_Buffer_ToHostBuffer, .src = raw(), .host_layout = &row_major,
                               .dst = destination, .dst_size = static_cast<size_t>(type_.bytes()));
   await_copy(plugin, copy.event);
+}
+
+bool Buffer::is_consumed() const {
+  return raw() != nullptr && PJRT_CALL(*device_->plugin, PJRT_Buffer_IsDeleted, .buffer = raw()).is_deleted;
 }
 
 std::shared_ptr<Buffer> Buffer::copy_to(const Device& device) const {
@@ -155,9 +179,8 @@ std::shared_ptr<Buffer> Client::upload(const Device& device, const Type& type, c
 
 std::shared_ptr<Executable> Client::compile(std::string_view stablehlo, std::string_view options) const {
   const PJRT_Program program = mlir_program(stablehlo);
-  const std::string assigned = with_device_assignment(options, stablehlo);
   const auto compiled = PJRT_CALL(plugin_, PJRT_Client_Compile, .client = handle_.get(), .program = &program,
-                                  .compile_options = assigned.data(), .compile_options_size = assigned.size());
+                                  .compile_options = options.data(), .compile_options_size = options.size());
   return std::make_shared<Executable>(plugin_, compiled.executable);
 }
 

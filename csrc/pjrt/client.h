@@ -37,7 +37,7 @@ class Event {
  public:
   Event(const Plugin& plugin, PJRT_Event* raw) : handle_(raw, {&plugin}) {}
   bool is_ready() const;
-  // Raises what went wrong, if the work failed.
+  // Raises what went wrong, if the work failed. It can be interrupted, like every wait of base/waiting.h.
   void wait() const;
 
  private:
@@ -65,6 +65,8 @@ class Buffer {
   const Type& type() const { return type_; }
   // Waits for the data and writes type().bytes() of it, in row-major order.
   void download(void* destination) const;
+  // Whether a launch has taken it as a donation.
+  bool is_consumed() const;
   std::shared_ptr<Buffer> copy_to(const Device& device) const;
 
  private:

@@ -1,7 +1,6 @@
 #include "pjrt/deadlines.h"
 
 #include <mutex>
-#include <thread>
 
 #include "base/error.h"
 
@@ -9,10 +8,6 @@ namespace systolic::pjrt {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// Polling lengthens a wait by a sixteenth, and by no more than the longest pause.
-constexpr int kWaitPerPause = 16;
-constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
 
 struct Deadline {
   std::shared_ptr<Event> done;
@@ -40,17 +35,10 @@ void set_deadline(std::shared_ptr<Event> done, std::chrono::duration<double> all
   any_unfinished = true;
 }
 
-bool has_deadlines() { return any_unfinished; }
-
-void wait_within_deadlines(const Event& event) {
-  for (const Clock::time_point began = Clock::now(); has_deadlines() && !event.is_ready();) {
-    const Clock::time_point now = Clock::now();
-    {
-      const std::scoped_lock lock(mutex);
-      for (const Deadline& one : unfinished()) check(now < one.due, one.complaint);
-    }
-    std::this_thread::sleep_for(std::min((now - began) / kWaitPerPause, kLongestPause));
-  }
+void check_deadlines() {
+  if (!any_unfinished) return;
+  const std::scoped_lock lock(mutex);
+  for (const Deadline& one : unfinished()) check(Clock::now() < one.due, one.complaint);
 }
 
 }  // namespace systolic::pjrt

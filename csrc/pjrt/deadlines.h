@@ -10,9 +10,7 @@ namespace systolic::pjrt {
 
 // While `done` is overdue, every wait for a device raises `complaint`.
 void set_deadline(std::shared_ptr<Event> done, std::chrono::duration<double> allowed, std::string complaint);
-bool has_deadlines();
-
-// Returns once `event` is ready or no unfinished launch has a deadline, so that PJRT's own wait is safe.
-void wait_within_deadlines(const Event& event);
+// Raises if any is overdue.
+void check_deadlines();
 
 }  // namespace systolic::pjrt

@@ -78,6 +78,18 @@ void free_block(void* block) {
   spares().bytes += bytes;
 }
 
+bool can_allocate(size_t bytes) {
+  if (bytes < kLeastBytes) return true;
+  // Untouched pages cost nothing, and Linux applies the same limits as it will to the real request.
+  const auto is_granted = [size = bytes + kLeastBytes] {
+    void* probe = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return probe != MAP_FAILED && munmap(probe, size) == 0;
+  };
+  if (is_granted()) return true;
+  release_spare_blocks();
+  return is_granted();
+}
+
 size_t spare_block_bytes() { return try_lock() ? spares().bytes : 0; }
 
 void release_spare_blocks() {

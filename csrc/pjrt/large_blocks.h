@@ -13,6 +13,9 @@ namespace systolic::pjrt {
 int allocate_block(void** block, size_t alignment, size_t bytes);
 void free_block(void* block);
 
+// Whether the process could get that much more memory now, if need be by releasing spare blocks.
+bool can_allocate(size_t bytes);
+
 size_t spare_block_bytes();
 void release_spare_blocks();
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace systolic::pjrt {
 
@@ -16,8 +17,10 @@ struct CompileOptions {
   Options overrides;
   // The executable takes one tuple. `main` and the launch stay flat, and the plugin packs it.
   bool tuples_arguments = false;
+  // The ids of the devices that run it together. Empty for a program that runs on any one device.
+  std::vector<int64_t> replica_devices = {};
 
-  // As xla.CompileOptionsProto, for a program that runs on any one device.
+  // As xla.CompileOptionsProto.
   std::string serialize() const;
 };
 

@@ -18,9 +18,7 @@ inline std::shared_ptr<Buffer> placeholder(const Device& device, const Type& typ
 
 inline bool is_placeholder(const Buffer& buffer) { return buffer.raw() == nullptr; }
 
-// Otherwise reading one raises, as launching with one always does.
-inline std::atomic<bool> placeholders_read_as_zeros = false;
-
+// What reading one, or launching with one, raises.
 constexpr std::string_view kPlaceholderError =
     "this tensor was made or changed in a dry plan, which never computed it; make it again";
 

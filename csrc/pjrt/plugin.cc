@@ -37,11 +37,17 @@ void Plugin::raise_if(PJRT_Error* error) const {
   api_->PJRT_Error_Message(&message);
   const std::string copy(message.message, message.message_size);
   PJRT_Error_GetCode_Args code{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
-  for (PJRT_Error* done : {api_->PJRT_Error_GetCode(&code), error}) {
-    PJRT_Error_Destroy_Args destroy{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = done};
-    if (done != nullptr) api_->PJRT_Error_Destroy(&destroy);
-  }
-  throw Error(code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ? ErrorKind::out_of_memory : ErrorKind::runtime, copy);
+  if (PJRT_Error* unknown = api_->PJRT_Error_GetCode(&code)) free(unknown);
+  free(error);
+  // The CPU plugin passes a failed allocation on under another code.
+  const bool lacks_memory =
+      code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED || copy.find("Out of memory") != std::string::npos;
+  throw Error(lacks_memory ? ErrorKind::out_of_memory : ErrorKind::runtime, copy);
+}
+
+void Plugin::free(PJRT_Error* error) const {
+  PJRT_Error_Destroy_Args destroy{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error};
+  api_->PJRT_Error_Destroy(&destroy);
 }
 
 PJRT_Program mlir_program(std::string_view text) {

@@ -28,6 +28,7 @@ class Plugin {
 
   // Frees the error and throws it. Running out of memory keeps its kind.
   void raise_if(PJRT_Error* error) const;
+  void free(PJRT_Error* error) const;
 
  private:
   const PJRT_Api* api_ = nullptr;

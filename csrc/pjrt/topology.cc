@@ -2,7 +2,6 @@
 
 #include <mutex>
 
-#include "pjrt/assignment.h"
 #include "pjrt/client.h"
 #include "pjrt/description.h"
 #include "pjrt/plugin.h"
@@ -55,9 +54,8 @@ Attributes Topology::device_attributes() const {
 
 Analysis Topology::compile(std::string_view stablehlo, std::string_view options) const {
   const PJRT_Program program = mlir_program(stablehlo);
-  const std::string assigned = with_device_assignment(options, stablehlo);
   const auto compiled = PJRT_CALL(plugin_, PJRT_Compile, .topology = raw_, .program = &program,
-                                  .compile_options = assigned.data(), .compile_options_size = assigned.size());
+                                  .compile_options = options.data(), .compile_options_size = options.size());
   const Handle<PJRT_Executable> executable(compiled.executable, {&plugin_});
   const auto memory = PJRT_CALL(plugin_, PJRT_Executable_GetCompiledMemoryStats, .executable = executable.get());
   const auto costs = PJRT_CALL(plugin_, PJRT_Executable_GetCostAnalysis, .executable = executable.get());

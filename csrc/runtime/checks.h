@@ -1,38 +1,47 @@
-// Conditions on data, such as an index being in range. The device evaluates them along with the work that they guard,
-// and the host looks at the outcome when it next reads something, so that checking never makes it wait.
+// Conditions on data, such as an index being in range. The host decides those on values that it knows. The device
+// evaluates the others along with the work that they guard, so that checking never makes the host wait.
+// Everything here needs the Lock.
 #pragma once
 
-#include <deque>
-#include <optional>
+#include "cuts/planner.h"
+#include "ir/value.h"
+#include "runtime/outcome.h"
 
-#include "ops/call.h"
-#include "pjrt/client.h"
-#include "runtime/rhythm.h"
+namespace systolic {
+namespace runtime {
 
-namespace systolic::runtime {
+class PendingWork;
 
 struct Check {
-  std::string op;
-  ops::RangeCheck range;
-  // Whether it was computed in 32 bits.
-  bool is_narrow;
+  std::shared_ptr<const CheckSpec> spec;
   // A uint64 scalar: how far above `range.low` the worst element lies, with those below it wrapping around.
-  Value excess;
-  Tick recorded = 0;
+  // Undefined once the check has been launched.
+  Value worst_offset;
+  // The checked array, for a check at the top level of a traced function.
+  Value values = {};
+
+  cuts::OpIndex recorded = 0;
+  std::weak_ptr<PendingWork> recorder = {};
+  // Its place among the checks of the latest program that took it.
+  size_t position = 0;
+  // Where its result is, once it has been launched.
+  std::shared_ptr<const Taints> result = nullptr;
+};
+using Checks = std::vector<std::shared_ptr<Check>>;
+
+// Raises if the host knows the values and one is out of range. Returns whether it knows them.
+bool check_on_host(const Value& values, const RangeCheck& range);
+
+Check make_check(std::string op, const Value& values, RangeCheck range);
+
+// Hangs an op's checks on its result, so that any program that computes the result runs them, and the result is known
+// to depend on them. The op's first node had the serial `first_serial`. It may give another node for the same value.
+Value guarded(const Value& result, const Checks& checks, uint64_t first_serial);
+
+}  // namespace runtime
+
+struct NodeChecks {
+  runtime::Checks all;
 };
 
-Check make_check(std::string op, const Value& values, ops::RangeCheck range);
-
-// The checks of one launch. It holds no Value, so it needs no Lock.
-class Verdicts {
- public:
-  Verdicts(std::vector<Check> checks, std::shared_ptr<pjrt::Buffer> excesses);
-  // Waits for the launch. Returns the error of the first check that failed.
-  std::optional<Error> first_failure() const;
-
- private:
-  std::vector<Check> checks_;
-  std::shared_ptr<pjrt::Buffer> excesses_;
-};
-
-}  // namespace systolic::runtime
+}  // namespace systolic

@@ -1,15 +1,14 @@
-// What the runtime tells of its work. Events happen under the Lock, where no Python may run, so each thread keeps its
-// own until the op that caused them has let go of it.
+// What the runtime tells of its work. Events may happen under the Lock, where no Python may run, so each thread keeps
+// its own until the op that caused them has let go of it.
 #pragma once
 
 #include <functional>
 #include <variant>
 
-#include "runtime/census.h"
+#include "cuts/reason.h"
+#include "runtime/live_tensors.h"
 
 namespace systolic::runtime {
-
-struct Memory;
 
 // A program that was not in memory.
 struct NewProgram {
@@ -18,6 +17,7 @@ struct NewProgram {
   std::string_view source;
   double seconds;
   bool is_padded;
+  cuts::Reason reason;
 };
 
 struct ProgramLaunch {
@@ -36,17 +36,22 @@ struct Fallback {
 
 using Event = std::variant<NewProgram, ProgramLaunch, HostRead, Fallback>;
 
-// Call it once, before the backend starts. The observer runs without the Lock, on the thread that caused the events.
-void set_observer(std::function<void(const std::vector<Event>&)> observer);
-// Otherwise only new programs are reported, which costs a warm loop nothing.
-void set_reports_everything(bool on);
+class Events {
+ public:
+  using Observer = std::function<void(const std::vector<Event>&)>;
 
-// Both need the Lock.
-void report(Event event);
-void report_launch(const Program& program, const Memory& memory, const Ends& ends);
+  // Call it once, before the Runtime starts. The observer runs without the Lock, on the thread that caused the events.
+  void set_observer(Observer observer) { observer_ = std::move(observer); }
+  void report(Event event) const;
+  // Hands this thread's events to the observer, and raises what that does. It must be called without the Lock.
+  void deliver() const;
 
-// Hands this thread's events to the observer, and raises what that does. It must be called without the Lock.
-void deliver_events();
+  // Otherwise only new programs are reported, which costs a warm loop nothing.
+  std::atomic<bool> reports_everything = false;
+
+ private:
+  Observer observer_;
+};
 
 // A stretch of this thread's time, for the host's profiler.
 class Span {

@@ -1,138 +1,352 @@
 #include "runtime/launcher.h"
 
-#include <bit>
+#include <algorithm>
 
-#include "runtime/backend.h"
-#include "runtime/buckets.h"
-#include "runtime/dry_run.h"
-#include "runtime/events.h"
-#include "runtime/executables.h"
+#include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
-#include "runtime/stages.h"
-#include "runtime/stats.h"
+#include "runtime/runtime.h"
+#include "runtime/taints.h"
+#include "runtime/transfers.h"
 
 namespace systolic::runtime {
 namespace {
 
 constexpr size_t kCachedNumbers = 4096;
+constexpr size_t kCachedAliasings = 16;
 
-// The roots, and whatever else will be wanted later. In the graph's order, which depends on the dataflow alone.
-std::vector<Node*> outputs_of(const Graph& graph, std::span<Node* const> roots) {
-  std::vector<bool> is_root(graph.nodes().size());
-  for (const Node* root : roots) is_root[root->position] = true;
-  std::vector<Node*> outputs;
-  for (Node* node : graph.nodes()) {
-    if (!Graph::is_held_outside(*node) || graph.is_input(*node) || has_many_results(node->op)) continue;
-    if (node->op != Op::constant || is_root[node->position]) outputs.push_back(node);
-  }
-  return outputs;
-}
-
-// What to compute first, so that a node which cannot be padded is a program of its own: its inputs, then the node.
-std::vector<Values> stages_around(Node& obstacle) {
-  std::vector<Values> stages(2);
-  for (Node* input : obstacle.inputs) {
-    if (input->op != Op::constant) stages[0].emplace_back(input);
-  }
-  for (Node* result : obstacle.extras ? obstacle.extras->results : std::vector{&obstacle}) {
-    if (result != nullptr) stages[1].emplace_back(result);
-  }
-  return stages;
+ProgramIo types_of(const padding::PaddedProgram& padded) {
+  ProgramIo types;
+  for (const Type& type : padded.input_types) types.inputs.push_back(&type);
+  for (const Type& type : padded.output_types) types.outputs.push_back(&type);
+  return types;
 }
 
 }  // namespace
 
-void Launcher::compute(const Values& roots, std::span<const Succession> successions) {
-  for (std::vector<Values> stages; !(stages = run(roots, successions, true)).empty();) {
-    for (Values& stage : stages) run(std::exchange(stage, {}), successions, false);
+// One job on its way to the device. Each stage that is slow lets go of the Lock. If another thread takes it meanwhile,
+// the work is extracted anew, and what the stages have found is used again.
+class Launcher::Run {
+ public:
+  Run(Launcher& launcher, const Lock& lock, const Job& job)
+      : launcher_(launcher), device_(launcher.device_), runtime_(device_.runtime()), lock_(lock), job_(job) {}
+
+  void run() {
+    while (true) {
+      is_stale_ = false;
+      work_.reset();
+      if (work_.emplace(job_.collect()).is_empty()) return;
+      if (!find_schedule()) continue;
+      if (!schedule_.pieces.empty()) {
+        run_pieces();
+      } else if (find_executable() && gather_inputs() && find_room() && meet_peers()) {
+        return launch();
+      }
+    }
   }
+
+ private:
+  // An input that is not on the device in the sizes that the program takes.
+  struct Misfit {
+    Value value;
+    std::shared_ptr<const Array> array;
+    Type wanted;
+  };
+
+  // Like each stage, it returns whether the extraction is still good.
+  template <class Body>
+  bool without_lock(const Body& body) {
+    is_stale_ |= !lock_.while_released(body);
+    return !is_stale_;
+  }
+
+  exec::ExecutableCache::Key key_of(std::shared_ptr<const Program> program) const {
+    return {std::move(program), options_, executor_};
+  }
+
+  bool find_schedule() {
+    const std::shared_ptr<const Program>& exact = work_->program();
+    if (scheduled_ && *scheduled_ == *exact) return true;
+    scheduled_ = exact;
+    schedule_ = {};
+    executable_ = nullptr;
+    future_ = runtime_.executables.find(key_of(exact));
+    if (future_) return true;
+    const cuts::Freedom freedom{job_.may_cut, runtime_.settings.size_buckets};
+    return without_lock([&] {
+      const std::scoped_lock lock(launcher_.history_mutex_);
+      schedule_ = cuts::split(scheduled_, freedom, launcher_.history_, runtime_.limits);
+    });
+  }
+
+  void run_pieces() {
+    std::vector<Values> pieces;
+    for (const cuts::Piece& piece : schedule_.pieces) {
+      Values& roots = pieces.emplace_back();
+      for (const size_t position : piece) roots.emplace_back(work_->graph().nodes()[position]);
+    }
+    work_.reset();
+    scheduled_ = nullptr;
+    for (Values& roots : pieces) {
+      const auto collect = [&] { return Batch{roots, job_.collect().storages}; };
+      launcher_.run(lock_, {collect, schedule_.reason_for_pieces, job_.work, /*may_cut=*/false});
+      roots.clear();
+    }
+  }
+
+  std::shared_ptr<const Program> with_aliases(const std::shared_ptr<const padding::PaddedProgram>& padded) {
+    std::vector<Alias> aliases = find_aliases(work_->donors(), padded_types_);
+    if (const auto* last = launcher_.aliased_.find(padded); last != nullptr && (*last)->aliases() == aliases)
+      return *last;
+    auto program = std::make_shared<Program>(*padded->program);
+    program->set_aliases(std::move(aliases));
+    return launcher_.aliased_.put(padded, std::move(program), kCachedAliasings);
+  }
+
+  const ProgramIo& types() const { return schedule_.padding.padded ? padded_types_ : work_->types(); }
+
+  bool find_executable() {
+    if (executable_) return true;
+    const auto& padded = schedule_.padding.padded;
+    program_ = scheduled_;
+    if (padded) {
+      padded_types_ = types_of(*padded);
+      program_ = with_aliases(padded);
+      future_ = runtime_.executables.find(key_of(program_));
+    }
+    if (future_ && schedule_.padding.anticipated.empty() &&
+        future_->wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+      executable_ = runtime_.executable_for(key_of(program_), *future_);
+      return true;
+    }
+    return without_lock([&] {
+      std::vector<Runtime::Wanted> wanted;
+      for (const auto& one : schedule_.padding.anticipated)
+        wanted.push_back({key_of(one), cuts::Reason::anticipated, true});
+      wanted.push_back({key_of(program_), job_.reason, padded != nullptr});
+      executable_ = runtime_.compile(wanted).back();
+    });
+  }
+
+  bool gather_inputs() {
+    std::vector<Misfit> misfits;
+    std::vector<NumberKey> new_numbers;
+    buffers_.clear();
+    numbers_.clear();
+    const auto add_number = [&](NumberKey key) {
+      const auto* found = launcher_.numbers_.find(key);
+      found == nullptr ? new_numbers.push_back(key) : buffers_.push_back(numbers_.emplace_back(*found).get());
+    };
+    const std::vector<Node*>& inputs = work_->graph().inputs();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Node& input = *inputs[i];
+      if (input.op == Op::number) {
+        add_number({input.type.dtype, input.attributes[0]});
+        continue;
+      }
+      const auto found = dry_inputs_.find(input.serial);
+      const Array& array = found == dry_inputs_.end() ? *input.array : *found->second;
+      if (array.lost) throw Error(*array.lost);
+      const bool fits = array.buffer && array.buffer->type().shape == types().inputs[i]->shape;
+      fits ? buffers_.push_back(array.buffer.get())
+           : misfits.push_back({Value(&input), input.array, *types().inputs[i]});
+    }
+    if (const auto& padded = schedule_.padding.padded) {
+      for (const auto& [dtype, symbol, bits] : padded->size_inputs)
+        add_number({dtype, symbol == 0 ? bits : schedule_.padding.sizes[symbol]});
+    }
+    if (misfits.empty() && new_numbers.empty()) return true;
+    return bring(std::move(misfits), new_numbers) && gather_inputs();
+  }
+
+  bool bring(std::vector<Misfit> misfits, const std::vector<NumberKey>& numbers) {
+    std::vector<std::shared_ptr<pjrt::Buffer>> sent;
+    without_lock([&] {
+      for (const NumberKey& key : numbers)
+        sent.push_back(executor_->upload(device_.memory().device, {key.dtype, {}}, &key.bits));
+      std::vector<Misfit*> on_device;
+      for (Misfit& one : misfits)
+        one.array->host ? void(one.array = send(device_, *one.array, one.wanted)) : on_device.push_back(&one);
+      if (!on_device.empty()) repack(on_device);
+    });
+    const size_t capacity = std::max(kCachedNumbers, 2 * program_->input_count());
+    for (size_t i = 0; i < numbers.size(); ++i) launcher_.numbers_.put(numbers[i], std::move(sent[i]), capacity);
+    for (Misfit& one : misfits) {
+      // A dry run would leave a placeholder in the place of a real tensor.
+      Node& node = *one.value.node();
+      const bool is_real = !executor_->target().is_dry || node.array->host;
+      (is_real ? node.array : dry_inputs_[node.serial]) = std::move(one.array);
+    }
+    return !is_stale_;
+  }
+
+  void repack(const std::vector<Misfit*>& misfits) {
+    std::vector<Type> from;
+    std::vector<Type> to;
+    std::vector<const pjrt::Buffer*> buffers;
+    std::vector<const Type*> types;
+    for (const Misfit* one : misfits) {
+      from.push_back(buffers.emplace_back(one->array->buffer.get())->type());
+      to.push_back(*types.emplace_back(&one->wanted));
+    }
+    const auto executable =
+        runtime_.compile({{key_of(repacking_program(from, to)), cuts::Reason::repack, true}}).back();
+    device_.memory().reserve("a program", executable->working_bytes());
+    pjrt::Launch launched = executor_->launch(*executable, device_.memory().device, {buffers, {}}, types);
+    for (size_t i = 0; i < misfits.size(); ++i) {
+      misfits[i]->array =
+          std::make_shared<const Array>(std::move(launched.outputs[i]), nullptr, misfits[i]->array->taints);
+    }
+  }
+
+  bool find_room() {
+    withheld_.clear();
+    needed_bytes_ = executable_->working_bytes();
+    for (const Alias& alias : program_->aliases()) {
+      if (can_donate(*work_->graph().inputs()[alias.input])) continue;
+      withheld_.push_back(alias.input);
+      if (executable_->loaded) needed_bytes_ += types().inputs[alias.input]->bytes();
+    }
+    int64_t freed_bytes = 0;
+    for (const DeviceStorage* storage : work_->overwritten()) {
+      const Node& backup = *storage->past().backup.node();
+      if (backup.references == 1 && backup.array.use_count() == 1) freed_bytes += backup.type.bytes();
+    }
+    int64_t running_bytes = 0;
+    for (const auto& outcome : launcher_.in_flight_)
+      running_bytes += outcome->is_settled() ? 0 : outcome->working_bytes();
+    const int64_t bytes = needed_bytes_ - freed_bytes;
+    if (device_.memory().has_room(bytes) && executor_->can_allocate(std::max<int64_t>(bytes, 0) + running_bytes))
+      return true;
+    if (running_bytes == 0 || std::exchange(has_waited_, true)) device_.memory().refuse("a program", needed_bytes_);
+    return launcher_.wait_until(lock_, 0) && find_room();
+  }
+
+  bool meet_peers() {
+    if (!program_->has_collective() || !needs_agreement() || agreed_ == program_->hash()) return true;
+    without_lock([&] { agree_with_peers(*program_); });
+    agreed_ = program_->hash();
+    return !is_stale_;
+  }
+
+  void launch() {
+    const Span span("tpu::launch");
+    for (DeviceStorage* storage : work_->overwritten()) storage->drop_backup();
+    device_.memory().raise_peak(device_.memory().bytes_in_use() + needed_bytes_);
+    if (runtime_.events.reports_everything) {
+      runtime_.events.report(
+          ProgramLaunch{program_, device_.index(), occupancy_of(device_.memory(), *work_, *program_, types())});
+    }
+    std::vector<std::shared_ptr<const CheckSpec>> specs;
+    for (const auto& one : work_->checks()) specs.push_back(one->spec);
+    const auto outcome = std::make_shared<Outcome>(std::move(specs), needed_bytes_);
+    const std::vector<std::shared_ptr<const Taints>> taints = taints_of_outputs(*work_, outcome);
+    Values outputs(work_->outputs().begin(), work_->outputs().end());
+
+    pjrt::Launch launched = start();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].is_computed()) continue;
+      become_buffer(*outputs[i].node(), std::make_shared<const Array>(std::move(launched.outputs[i]), nullptr,
+                                                                      taints.empty() ? nullptr : taints[i]));
+    }
+    const bool has_results = work_->check_results().defined() && !executor_->target().is_dry;
+    outcome->begin(std::move(launched.done), has_results ? work_->check_results().node()->array->buffer : nullptr);
+    launcher_.in_flight_.push_back(outcome);
+    job_.work.watch(outcome, 0);
+    for (size_t i = 0; i < work_->checks().size(); ++i) {
+      Check& one = *work_->checks()[i];
+      one.worst_offset = {};
+      one.result = std::make_shared<const Taints>(Taints{{outcome, check_bit(i)}});
+      if (const auto recorder = one.recorder.lock()) recorder->watch(outcome, check_bit(i));
+    }
+  }
+
+  pjrt::Launch start() {
+    pjrt::Launch launched;
+    const auto execute = [&] {
+      launched = executor_->launch(*executable_, device_.memory().device, {buffers_, withheld_}, types().outputs);
+      if (program_->has_collective() && launched.done) set_peers_deadline(*program_, launched.done);
+    };
+    const bool waits = executor_->launch_waits(*program_);
+    // Without the Lock, nothing else keeps them.
+    std::vector<std::pair<Value, std::shared_ptr<const Array>>> inputs;
+    for (Node* input : waits ? work_->graph().inputs() : std::vector<Node*>{})
+      inputs.emplace_back(Value(input), input->array);
+    try {
+      if (!waits) {
+        execute();
+        return launched;
+      }
+      lock_.while_released([&] {
+        execute();
+        if (program_->has_collective() && launched.done) wait_quietly(*launched.done);
+      });
+      return launched;
+    } catch (const Error& error) {
+      if (!waits)
+        for (Node* input : work_->graph().inputs()) inputs.emplace_back(Value(input), input->array);
+      const auto cause = std::make_shared<const Error>(
+          error.kind(),
+          text("this tensor was lost in a launch that failed; write to it, or load it again: ", error.what()));
+      for (const auto& [value, array] : inputs) {
+        if (array && array->buffer && array->buffer->is_consumed())
+          value.node()->array = std::make_shared<const Array>(Array{.lost = cause});
+      }
+      throw;
+    }
+  }
+
+  // The CPU plugin makes whoever frees a donated buffer wait for all earlier launches, which must not happen under the
+  // Lock while a peer still needs that to launch.
+  static void wait_quietly(const pjrt::Event& done) try {
+    done.wait();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): as on a chip, the launch's Outcome raises it.
+  }
+
+  Launcher& launcher_;
+  Device& device_;
+  Runtime& runtime_;
+  const Lock& lock_;
+  const Job& job_;
+  const std::shared_ptr<exec::Executor> executor_ = runtime_.executor();
+  const std::shared_ptr<const exec::Options> options_ = runtime_.options();
+
+  std::optional<Extraction> work_;
+  bool is_stale_ = false;
+
+  // The exact program, and how it runs.
+  std::shared_ptr<const Program> scheduled_;
+  cuts::Schedule schedule_;
+  // What is launched.
+  std::shared_ptr<const Program> program_;
+  ProgramIo padded_types_;
+  std::optional<exec::ExecutableCache::Future> future_;
+  std::shared_ptr<const exec::Executable> executable_;
+
+  std::vector<const pjrt::Buffer*> buffers_;
+  std::vector<std::shared_ptr<pjrt::Buffer>> numbers_;
+  // By serial.
+  std::unordered_map<uint64_t, std::shared_ptr<const Array>> dry_inputs_;
+  std::vector<int64_t> withheld_;
+  int64_t needed_bytes_ = 0;
+  bool has_waited_ = false;
+  std::optional<uint64_t> agreed_;
+};
+
+void Launcher::run(const Lock& lock, const Job& job) { Run(*this, lock, job).run(); }
+
+bool Launcher::wait_until(const Lock& lock, size_t launches) {
+  bool is_undisturbed = true;
+  std::erase_if(in_flight_, [](const auto& outcome) { return outcome->is_settled(); });
+  if (in_flight_.size() > launches) {
+    const std::vector oldest(in_flight_.begin(), in_flight_.end() - static_cast<int64_t>(launches));
+    is_undisturbed = lock.while_released([&] {
+      const Span span("tpu::wait");
+      for (const auto& outcome : oldest) outcome->settle();
+    });
+  }
+  return is_undisturbed;
 }
 
-std::vector<Values> Launcher::run(const Values& roots, std::span<const Succession> successions, bool may_cut) {
-  std::vector<Node*> unfinished;
-  for (const Value& root : roots) {
-    if (root.op() == Op::number) become_buffer(*root.node(), buffer_of_number(*root.node()));
-    if (!root.is_computed()) unfinished.push_back(root.node());
-  }
-  if (unfinished.empty()) return {};
-  const Graph graph(unfinished);
-  for (const Node* input : graph.inputs()) {
-    check(input->op != Op::parameter, "the value of a tensor cannot be read while a function of it is being traced");
-  }
-  const std::vector<Node*> outputs = outputs_of(graph, unfinished);
-  const Ends ends{graph.inputs(), outputs};
-  const auto program = std::make_shared<const Program>(graph, outputs, find_aliases(ends, successions));
-  const std::shared_ptr<pjrt::Executable> executable = find_executable(program);
-  if (program->has_collective()) {
-    const std::shared_ptr<pjrt::Executable> shared = executable ? executable : build_executable(program);
-    if (wait_for_peers(*program)) return run(roots, successions, false);
-    launch(*shared, *program, ends);
-    return {};
-  }
-  if (!executable && may_cut) {
-    if (std::vector<Values> stages = find_stages(graph, program); !stages.empty()) return stages;
-  }
-  if (executable) {
-    launch(*executable, *program, ends);
-    return {};
-  }
-  const padding::Outcome padded = try_padding(program, memory_.index);
-  if (padded.obstacle && may_cut) return stages_around(*graph.nodes()[*padded.obstacle]);
-  if (padded.graph) {
-    run_padded(*padded.graph, ends, successions);
-  } else {
-    launch(*build_executable(program), *program, ends);
-  }
-  return {};
-}
-
-void Launcher::run_padded(const padding::PaddedGraph& padded, const Ends& exact,
-                          std::span<const Succession> successions) {
-  const std::vector<Node*> outputs = nodes_of(padded.outputs);
-  // The true sizes follow the parameters among its inputs.
-  const Graph graph(outputs, nodes_of(padded.parameters));
-  const Ends ends{exact.inputs, exact.outputs, graph.inputs(), outputs};
-  const auto program = std::make_shared<const Program>(graph, outputs, find_aliases(ends, successions));
-  const std::shared_ptr<pjrt::Executable> executable = find_executable(program);
-  launch(executable ? *executable : *build_executable(program, /*is_padded=*/true), *program, ends);
-}
-
-void Launcher::launch(const pjrt::Executable& executable, const Program& program, const Ends& ends) {
-  const Span span("tpu::launch");
-  report_launch(program, memory_, ends);
-  if (dry_run::is_on()) {
-    return dry_run::rehearse(memory_.device, ends.outputs, [&](const Values& small) { run(small, {}, false); });
-  }
-  memory_.reserve("a program", executable.working_bytes());
-  std::vector<std::shared_ptr<pjrt::Buffer>> numbers;
-  std::vector<PJRT_Buffer*> inputs;
-  inputs.reserve(ends.compiled_inputs.size());
-  for (size_t i = 0; i < ends.compiled_inputs.size(); ++i) {
-    Node& input = *(i < ends.inputs.size() ? ends.inputs : ends.compiled_inputs)[i];
-    const Dims& shape = ends.compiled_inputs[i]->type.shape;
-    if (input.op == Op::buffer && input.buffer->type().shape != shape)
-      input.buffer = refit(memory_.device, input, shape);
-    inputs.push_back((input.op == Op::number ? numbers.emplace_back(buffer_of_number(input)) : input.buffer)->raw());
-  }
-  std::vector<int64_t> withheld;
-  for (const Alias& alias : program.aliases()) {
-    if (!can_donate(*ends.inputs[alias.input])) withheld.push_back(alias.input);
-  }
-  std::vector<const Type*> types;
-  types.reserve(ends.outputs.size());
-  for (const Node* output : ends.compiled_outputs) types.push_back(&output->type);
-  const auto start = [&] { return executable.launch(memory_.device, inputs, withheld, types); };
-  pjrt::Launch launched = program.has_collective() ? launch_with_peers(program, start) : start();
-  ++stats().executions;
-  in_flight.push_back(std::move(launched.done));
-  for (size_t i = 0; i < ends.outputs.size(); ++i) become_buffer(*ends.outputs[i], std::move(launched.outputs[i]));
-}
-
-std::shared_ptr<pjrt::Buffer> Launcher::buffer_of_number(const Node& number) {
-  const NumberKey key{number.type.dtype, number.attributes[0]};
-  if (const auto* found = numbers_.find(key)) return *found;
-  static_assert(std::endian::native == std::endian::little, "a number's bytes are the first of its 64 bits");
-  return numbers_.put(key, client().upload(memory_.device, number.type, &key.bits), kCachedNumbers);
-}
+bool Launcher::is_idle() const { return std::ranges::all_of(in_flight_, &Outcome::is_ready); }
 
 }  // namespace systolic::runtime

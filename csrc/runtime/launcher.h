@@ -1,35 +1,38 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
-#include "runtime/donation.h"
-#include "runtime/lru.h"
-#include "runtime/memory.h"
-
-namespace systolic::padding {
-struct PaddedGraph;
-}
+#include "cuts/schedule.h"
+#include "exec/executable_cache.h"
+#include "runtime/extraction.h"
+#include "runtime/lock.h"
 
 namespace systolic::runtime {
 
 // Turns Values into buffers on one device. Needs the Lock.
 class Launcher {
  public:
-  explicit Launcher(Memory& memory) : memory_(memory) {}
+  explicit Launcher(Device& device) : device_(device) {}
+
+  struct Job {
+    // It is asked again whenever another thread may have changed the answer.
+    std::function<Batch()> collect;
+    cuts::Reason reason;
+    // Who is told if the launch fails on the device.
+    PendingWork& work;
+    bool may_cut = true;
+  };
 
   // Queues the work, after which the roots are computed Values. If it raises, what is not computed is as it was.
-  // `successions` are sorted by serial.
-  void compute(const Values& roots, std::span<const Succession> successions);
+  void run(const Lock& lock, const Job& job);
 
-  // The launches that nobody has waited for, oldest first.
-  std::deque<std::shared_ptr<pjrt::Event>> in_flight;
+  // Waits until no more than `launches` are unfinished. Returns whether nobody else has had the Lock.
+  bool wait_until(const Lock& lock, size_t launches);
+  bool is_idle() const;
 
  private:
-  // Launches one program. If `may_cut`, it may instead return the roots of programs that should run before it.
-  std::vector<Values> run(const Values& roots, std::span<const Succession> successions, bool may_cut);
-  void run_padded(const padding::PaddedGraph& padded, const Ends& exact, std::span<const Succession> successions);
-  void launch(const pjrt::Executable& executable, const Program& program, const Ends& ends);
-  std::shared_ptr<pjrt::Buffer> buffer_of_number(const Node& number);
+  class Run;
 
   struct NumberKey {
     DType dtype;
@@ -40,8 +43,16 @@ class Launcher {
     size_t operator()(const NumberKey& key) const { return key.bits * 31 + static_cast<size_t>(key.dtype); }
   };
 
-  Memory& memory_;
+  Device& device_;
+  // Oldest first. A launch stays until it is done, so that every waiter sees it.
+  std::deque<std::shared_ptr<Outcome>> in_flight_;
   Lru<NumberKey, std::shared_ptr<pjrt::Buffer>, NumberHash> numbers_;
+  // Each with the aliases of its latest launch.
+  Lru<std::shared_ptr<const padding::PaddedProgram>, std::shared_ptr<const Program>> aliased_;
+
+  // Not guarded by the Lock.
+  std::mutex history_mutex_;
+  cuts::History history_;
 };
 
 }  // namespace systolic::runtime

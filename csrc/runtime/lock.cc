@@ -5,18 +5,20 @@
 #include <mutex>
 #include <utility>
 
-#include "runtime/unlocked.h"
-
 namespace systolic::runtime {
 namespace {
 
 std::mutex mutex;
-// The lock is recursive, because an op may call others. A count of our own, unlike std::recursive_mutex's, does not
+// How often it has been taken.
+size_t turn = 0;
+// A count of our own, unlike std::recursive_mutex's, does not
 // depend on the thread's id, which changes in a forked child.
 thread_local int depth = 0;
 
 void acquire() {
-  if (depth++ == 0) mutex.lock();
+  if (depth++ > 0) return;
+  mutex.lock();
+  ++turn;
 }
 
 void release() {
@@ -32,13 +34,21 @@ Lock::Lock() { acquire(); }
 
 Lock::~Lock() { release(); }
 
-Unlocked::Unlocked() : depth_(std::exchange(depth, 0)) {
-  if (depth_ > 0) mutex.unlock();
+Lock::Release::Release(bool& is_undisturbed)
+    : is_undisturbed_(is_undisturbed),
+      depth_(std::exchange(depth, 0)),
+      turn_(turn),
+      origin_(std::exchange(Builder::current().origin, nullptr)),
+      shared_inputs_(std::exchange(Builder::current().shared_inputs, nullptr)) {
+  mutex.unlock();
 }
 
-Unlocked::~Unlocked() {
-  if (depth_ > 0) mutex.lock();
+Lock::Release::~Release() {
+  mutex.lock();
+  is_undisturbed_ = turn++ == turn_;
   depth = depth_;
+  Builder::current().origin = origin_;
+  Builder::current().shared_inputs = shared_inputs_;
 }
 
 }  // namespace systolic::runtime

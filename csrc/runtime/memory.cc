@@ -19,18 +19,26 @@ std::string gibibytes(int64_t bytes) {
 Memory::Memory(const pjrt::Device& device, int index)
     : device(device),
       index(index),
-      capacity(device.memory_limit().value_or(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))) {}
+      physical_capacity(device.memory_limit().value_or(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))) {}
+
+bool Memory::has_room(int64_t bytes) const {
+  return bytes <= capacity - std::max<int64_t>(0, bytes_in_use() - pjrt::placeholder_bytes);
+}
 
 void Memory::reserve(std::string_view what, int64_t bytes) {
-  const int64_t in_use = device.buffer_bytes;
-  if (bytes > capacity - std::max<int64_t>(0, in_use - pjrt::placeholder_bytes)) refuse(what, bytes);
-  peak_bytes = std::max(peak_bytes, in_use + bytes);
+  if (!has_room(bytes)) refuse(what, bytes);
+  raise_peak(bytes_in_use() + bytes);
+}
+
+int64_t Memory::raise_peak(int64_t bytes) {
+  int64_t peak = peak_bytes;
+  while (peak < bytes && !peak_bytes.compare_exchange_weak(peak, bytes)) continue;
+  return std::max(peak, bytes);
 }
 
 void Memory::refuse(std::string_view what, int64_t bytes) const {
   fail(ErrorKind::out_of_memory, "tpu:", index, " is out of memory: ", what, " needs ", gibibytes(bytes), ", and ",
-       gibibytes(device.buffer_bytes), " of ", gibibytes(capacity),
-       " are in use. Free some tensors, or use smaller ones");
+       gibibytes(bytes_in_use()), " of ", gibibytes(capacity), " are in use. Free some tensors, or use smaller ones");
 }
 
 }  // namespace systolic::runtime

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <string>
 
 namespace systolic::runtime {
 
@@ -14,17 +13,14 @@ enum class EagerMode : uint8_t {
   defer_never_and_launch_blocking,
 };
 
-// The process's switches. The package sets them from the environment and from torch.tpu; the core reads no variable.
+// A Runtime's switches. The package sets them from the environment and from torch.tpu; the core reads no variable.
 struct Settings {
   std::atomic<EagerMode> eager_mode = EagerMode::defer_and_fuse;
   std::atomic<bool> check_indices = true;
   std::atomic<bool> forbid_fallback = false;
-  // How many executables stay in memory.
-  std::atomic<size_t> cached_executables = 1024;
-  // Where every program is written as it is compiled, unless empty. Guarded by the Lock.
-  std::string dump_directory;
+  std::atomic<bool> size_buckets = true;
+  // A rank has one device, but scripts written for CUDA call it by their LOCAL_RANK. That index then means device 0.
+  std::atomic<int> local_rank = 0;
 };
-
-Settings& settings();
 
 }  // namespace systolic::runtime

@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import re
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from tests.support import counted, dumped_programs, run_python
 from torch_systolic import _C
-from torch_systolic._runtime.explain import history, listing
+from torch_systolic._runtime.explain import history
 
 named_scope = torch.tpu.profiler.named_scope
 custom_compiler_options = torch.tpu.compiler.custom_compiler_options
@@ -145,15 +146,15 @@ def test_a_compiled_graph_has_its_lines_and_is_not_compiled_again_for_them():
         with dumped_programs() as programs:
             torch.autograd.grad(compiled(x), x, x)[0].cpu()
     assert len(report.compilations) == 1
-    (cosine,) = (op for op in listing.read(programs[0]).ops if op.name == "cosine")
-    assert cosine.line == (__file__, function.__code__.co_firstlineno + 1)
+    (cosine,) = (line for line in programs[0].splitlines() if "stablehlo.cosine" in line)
+    assert f'"{__file__}":{function.__code__.co_firstlineno + 1}:0' in cosine
 
 
 @pytest.mark.parametrize("name", ['") loc("x', "a\nb\\", "\0%s {} @main(", "层 \udc80", "", "x" * 10_000])
 def test_any_name_stays_text(name):
     with dumped_programs() as programs, torch.tpu.explain(), named_scope(name):
         assert ones(2).neg().tolist() == [-1, -1]
-    assert [op.name for op in listing.read(programs[0]).ops] == ["negate", "return"]
+    assert re.findall(r'^ *(?:%\d+ = )?"\w+\.(\w+)"\(', programs[0], re.MULTILINE) == ["negate", "return"]
 
 
 def test_options_reach_the_compiler_and_end_with_their_block(tmp_path):

@@ -3,9 +3,9 @@
 #include "device.h"
 #include "ir/control.h"
 #include "ir/elementwise.h"
-#include "ir/printer.h"
 #include "ir/structure.h"
-#include "ir/syntax.h"
+#include "stablehlo/printer.h"
+#include "stablehlo/syntax.h"
 
 namespace systolic::testing {
 namespace {
@@ -31,7 +31,7 @@ BOOST_AUTO_TEST_CASE(wiring_and_attributes_tell_programs_apart) {
   BOOST_TEST(!same_program(difference(0), difference(1)));
   const auto flipped = [](int axis) { return [axis](const Values& in) { return Values{reverse(in[0], {axis})}; }; };
   BOOST_TEST(!same_program(flipped(0), flipped(1)));
-  BOOST_TEST(traced(flipped(0)).program->outline() == traced(flipped(1)).program->outline());
+  BOOST_TEST(traced(flipped(0)).program->wiring_hash() == traced(flipped(1)).program->wiring_hash());
 }
 
 BOOST_AUTO_TEST_CASE(the_order_of_recording_does_not_matter) {

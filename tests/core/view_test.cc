@@ -6,8 +6,8 @@
 #include <set>
 
 #include "device.h"
-#include "ir/printer.h"
 #include "ir/structure.h"
+#include "stablehlo/printer.h"
 
 namespace systolic::testing {
 namespace {

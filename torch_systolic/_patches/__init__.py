@@ -27,6 +27,7 @@ TARGETS = {
     "printing": ["torch._tensor_str"],
     "safetensors": ["safetensors"],
     "sentence_transformers": ["sentence_transformers.util.environment", "sentence_transformers.sparse_encoder.model"],
+    "torch_save": ["torch.serialization"],
     "transformers": ["transformers.trainer"],
 }
 # The same for those that the first dry run brings in.

@@ -1,17 +1,21 @@
-"""Lets `torch.load` restore storages onto the device."""
+"""Lets `torch.load` restore storages onto the device, and has `torch.save` check those that it is given."""
 
 import torch
+
+from torch_systolic import _C
 
 # Just ahead of PyTorch's own entry for outside devices.
 _DESERIALIZER_PRIORITY = 22.5
 
 
 def install() -> None:
-    torch.serialization.register_package(_DESERIALIZER_PRIORITY, _no_tag, _restore_storage)  # type: ignore[arg-type]
+    torch.serialization.register_package(_DESERIALIZER_PRIORITY, _check_storage, _restore_storage)  # type: ignore[arg-type]
 
 
-def _no_tag(storage: torch.types.Storage | torch.TypedStorage | torch.UntypedStorage) -> None:
-    """PyTorch's own tag serves."""
+def _check_storage(storage: torch.types.Storage | torch.TypedStorage | torch.UntypedStorage) -> None:
+    """Raises what reading it would, while the object is still being pickled. PyTorch's own tag serves."""
+    if isinstance(storage, torch.UntypedStorage) and storage.device.type == "tpu" and storage.nbytes():
+        _C.check_readable(storage.data_ptr())
 
 
 def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

@@ -17,4 +17,4 @@ def lowering_for_tpu() -> contextlib.AbstractContextManager[None]:
 def install(names: str) -> None:
     """TORCH_TPU_COMPILE_FOR: every program must compile for the TPUs named."""
     targets = [find_target(name) for name in names.split(",")]
-    _C.set_gate([(target.name, target.load_topology()) for target in targets])
+    _C.check_compiles_for([(target.name, target.load_topology()) for target in targets])

@@ -28,6 +28,7 @@ class NewProgram(Event):
     source: Literal["compiler", "disk", "shared tier", "dry run"]
     seconds: float
     is_padded: bool
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,7 @@ def start() -> None:
         explains = environment.flag("TORCH_TPU_EXPLAIN", default=False)
         with _quiet_plugin_log(), _extra_xla_flags(plugin.xla_flags), plugins.explaining_failure(plugin):
             _C.start(plugin.path, plugin.client_options)
-        atexit.register(_C.finish_launches)
+        atexit.register(_finish)
         cache.start(cache_settings)
         _patches.install()
         if explains:
@@ -35,6 +35,13 @@ def start() -> None:
             origins.request_lines()
         if plugin.notice and sys.stderr is not None:
             print(f"torch-systolic: {plugin.notice}", file=sys.stderr)
+
+
+def _finish() -> None:
+    """Waits for the device, unless Ctrl-C ends the program. One that ends by itself fails if a check has."""
+    uncaught = getattr(sys, "last_value", None)
+    if not isinstance(uncaught, KeyboardInterrupt) or hasattr(sys, "ps1"):
+        _C.finish_launches(uncaught is None)
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class Group:
 
     @_disable_dynamo
     def serve(self, method: str, *arguments: Any) -> Any:
-        """What csrc/torch/process_group.cc calls, possibly from beneath a compiled function."""
+        """What csrc/torch/python/process_group.cc calls, possibly from beneath a compiled function."""
         if self._is_shut_down and method != "shutdown":
             raise dist.DistBackendError(f"{self._peers.name} has been destroyed, so it cannot run {method}")
         if method in _WITHOUT_TENSORS:

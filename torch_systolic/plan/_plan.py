@@ -10,7 +10,8 @@ from torch_systolic._host.formatting import size
 from torch_systolic._runtime import events
 from torch_systolic._runtime.compile_check import lowering_for_tpu
 from torch_systolic.distributed import as_rank_zero
-from torch_systolic.plan import _stablehlo
+from torch_systolic._runtime import listing
+from torch_systolic.plan import _ops
 from torch_systolic.plan._compiler import Compiler
 from torch_systolic.plan._dry import dry_run
 from torch_systolic.plan._findings import Hazard, Tpu
@@ -124,19 +125,19 @@ def _report(report: Report, recording: Recording, compiler: Compiler, progress: 
 def _price(compiler: Compiler, recorded: Recorded, number: int, wide: Counter[tuple[str, str]]) -> Priced:
     with lowering_for_tpu():
         stablehlo = recorded.program.stablehlo()
+        ops = listing.read(recorded.program).ops
     priced = price(compiler, recorded, stablehlo, number)
-    ops = list(_stablehlo.ops_in(stablehlo))
-    priced.program.collectives = _stablehlo.collectives_among(ops)
+    priced.program.collectives = _ops.collectives_among(ops)
     for op in ops:
-        if array := _stablehlo.wide_operand(op):
-            wide[f"{op.name or op.primitive} on {array}", op.place] += recorded.runs
+        if array := _ops.wide_operand(op):
+            wide[f"{op.origin or op.name} on {array}", _ops.place_of(op)] += recorded.runs
     return priced
 
 
 def _hazards(recording: Recording, wide: Counter[tuple[str, str]]) -> Iterator[Hazard]:
     alike = defaultdict(list)
     for number, recorded in enumerate(recording.programs.values(), 1):
-        alike[recorded.program.outline, recorded.place].append(number)
+        alike[recorded.program.wiring_hash, recorded.place].append(number)
     for (_, place), (first, *others) in alike.items():
         if others:
             yield Hazard("recompile", len(others), f"program {first} again, with other sizes or constants", place)

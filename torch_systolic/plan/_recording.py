@@ -26,7 +26,7 @@ class Recorded:
 def tensors_on(device: int) -> list[Tensors]:
     return [
         Tensors(kind, count, size, op.decode(errors="replace"), f"{file.decode(errors='replace')}:{line}" * bool(file))
-        for kind, count, size, op, file, line in _C.census(device)
+        for kind, count, size, op, file, line in _C.live_tensors(device)
     ]
 
 

@@ -12,6 +12,7 @@ class Stats(TypedDict):
     executions: int
     host_reads: int
     bytes_to_host: int
+    bytes_to_device: int
     fallbacks: dict[str, int]
 
 

@@ -33,7 +33,7 @@ def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
     with _options.block(own):
         yield
         for index in range(_C.device_count()):
-            _C.launch_pending(torch.device("tpu", index))
+            _C.launch_pending(torch.device("tpu", index), of_all_threads=True)
 
 
 def _value_for_xla(name: object, value: object) -> Option:

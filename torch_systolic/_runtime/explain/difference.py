@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Sequence
 
 from torch_systolic import _C
-from torch_systolic._runtime.explain import listing
-from torch_systolic._runtime.explain.listing import Listing
+from torch_systolic._runtime import listing
+from torch_systolic._runtime.listing import Array, Listing
 
 # How many programs are read in full to find the nearest.
 _CANDIDATES = 4
@@ -17,7 +17,7 @@ def nearest(program: _C.Program, earlier: Sequence[_C.Program]) -> int | None:
     """Its position in `earlier`, or None if none has most of its ops in common. Of equals, the latest."""
     latest_first = range(len(earlier) - 1, -1, -1)
     likely = sorted(
-        latest_first, key=lambda i: (earlier[i].outline != program.outline, abs(earlier[i].size - program.size))
+        latest_first, key=lambda i: (earlier[i].wiring_hash != program.wiring_hash, abs(earlier[i].size - program.size))
     )
     now = _listing(program)
     distances = {i: _distance(_listing(earlier[i]), now) for i in likely[:_CANDIDATES]}
@@ -36,7 +36,11 @@ def describe(earlier: _C.Program, program: _C.Program) -> str:
 
 @functools.lru_cache(maxsize=2 * _CANDIDATES)
 def _listing(program: _C.Program) -> Listing:
-    return listing.read(program.stablehlo())
+    return listing.read(program)
+
+
+def _brief(*arrays: Array) -> str:
+    return ", ".join(f"{array.element}[{','.join(map(str, array.sizes))}]" for array in arrays)
 
 
 def _distance(before: Listing, now: Listing) -> tuple[int, int]:
@@ -53,8 +57,8 @@ def _changed_inputs(before: Listing, now: Listing) -> str:
     if not changed:
         return ""
     first = changed[0]
-    text = f"input {first} went from {before.inputs[first]} to {now.inputs[first]}"
-    if user := next((op for op in now.ops if f"%{first}" in op.operands and op.line), None):
+    text = f"input {first} went from {_brief(before.inputs[first])} to {_brief(now.inputs[first])}"
+    if user := next((op for op in now.ops if first in op.operands and op.line), None):
         text += f" (first used at {user.line})"
     return text + (f", and {len(changed) - 1} more changed" if changed[1:] else "")
 
@@ -68,8 +72,8 @@ def _changed_ops(before: Listing, now: Listing) -> str:
 def _changed_details(before: Listing, now: Listing) -> str:
     """For programs with the same inputs and kinds of op."""
     for old, new in zip(before.ops[:-1], now.ops[:-1], strict=True):
-        if old.types != new.types:
-            return f"the result of {new} went from {old.types} to {new.types}"
+        if old.result_types != new.result_types:
+            return f"the result of {new} went from {_brief(*old.result_types)} to {_brief(*new.result_types)}"
         if old.attributes != new.attributes:
             was, is_now = (textwrap.shorten(op.attributes, 120) for op in (old, new))
             return f"{new} went from {{{was}}} to {{{is_now}}}"

@@ -35,11 +35,13 @@ class Compilation:
     """Whether it serves a whole bucket of sizes."""
     difference: str
     """How it differs from the nearest earlier program."""
+    reason: str
+    """The rule that ended it, such as "read" or "loop: state"."""
 
     def __str__(self) -> str:
         padded = ", padded to a bucket of sizes," if self.is_padded else ""
         how = f"{_VERBS[self.source]} in {self.seconds:.2f} s"
-        return f"program {self.number}{padded} was {how}, forced by {self.line}\n  {self.difference}"
+        return f"program {self.number}{padded} was {how}, forced by {self.line} ({self.reason})\n  {self.difference}"
 
 
 @dataclasses.dataclass
@@ -69,9 +71,9 @@ class Report:
     def _add(self, event: events.Event) -> str | None:
         """Returns what is news about the event."""
         match event:
-            case events.NewProgram(line, program, source, seconds, is_padded):
+            case events.NewProgram(line, program, source, seconds, is_padded, reason):
                 number, difference = history.explain(program)
-                self.compilations.append(Compilation(number, source, seconds, line, is_padded, difference))
+                self.compilations.append(Compilation(number, source, seconds, line, is_padded, difference, reason))
                 return str(self.compilations[-1])
             case events.HostRead(line):
                 self.host_reads[line] += 1

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace systolic::cuts {
+
+// Every threshold that decides where programs end and which are padded.
+struct Limits {
+  // Loops, in ops. Iterations shorter than this share a program, since a launch costs as much as dozens of ops.
+  size_t shortest_window = 24;
+  size_t first_period_search = 512;
+  // A window may hold this many, and more for each weight or cache that it uses.
+  size_t longest_window = 4096;
+  size_t ops_per_state = 64;
+
+  // Pending work keeps its uploaded batches alive.
+  int64_t most_uploaded_bytes = int64_t{1} << 30;
+  // Enough to keep the device busy while the host records the next step. Each one holds its outputs' memory.
+  size_t launches_ahead = 3;
+
+  // Stages, in units of compile time. An elementwise op weighs 1.
+  int64_t product_weight = 64;
+  // Work that is no heavier than this along any path from the inputs counts as preparing the steady part's inputs.
+  int64_t prelude_depth = 48;
+  // Less steady work than this compiles about as fast as the two small programs would.
+  int64_t least_steady_weight = 128;
+
+  // Padding. Below this, a size is rounded up all the way: TPUs work on tiles of 128, and a short prompt should not
+  // pass through three buckets.
+  int64_t least_capacity = 64;
+  // A program with this many ops, or products, is worth avoiding a single compile of.
+  size_t costly_ops = 400;
+  int64_t costly_products = 4;
+  // Sizes that have stayed the same this often get a program of their own.
+  int64_t repeats_for_exact = 16;
+  size_t most_unlike_layers = 8;
+
+  // How much a History holds.
+  size_t remembered_wirings = 64;
+  size_t remembered_forms = 128;
+  size_t remembered_paddings_per_form = 12;
+  size_t remembered_prologues = 8;
+};
+
+}  // namespace systolic::cuts

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace systolic::cuts {
+
+// The rule that ended a program.
+enum class Reason : uint8_t {
+  // The host wanted a value.
+  read,
+  // The host read another value, and checks of indices were pending.
+  checks,
+  // An op's result has a size that depends on data.
+  size_from_data,
+  copy_between_devices,
+  synchronize,
+  // A stream or an event was asked whether it is done.
+  poll,
+  uploads,
+  eager_mode,
+  // The three rules of loop_detector.h.
+  loop_state,
+  loop_period,
+  window_full,
+  // Activation checkpointing began a block.
+  recomputation,
+  collective,
+  // A fused region or a block of compiler options began or ended.
+  block_edge,
+  // The process was ending, and checks were pending.
+  exit,
+  // The rest are parts of a cut, or follow from one.
+  changing_sizes,
+  unpaddable_op,
+  retry,
+  repack,
+  anticipated,
+};
+
+// As `Compilation.reason` shows it.
+inline std::string_view name_of(Reason reason) {
+  switch (reason) {
+    case Reason::read: return "read";
+    case Reason::checks: return "checks before a read";
+    case Reason::size_from_data: return "size from data";
+    case Reason::copy_between_devices: return "copy between devices";
+    case Reason::synchronize: return "synchronize";
+    case Reason::poll: return "poll";
+    case Reason::uploads: return "uploads";
+    case Reason::eager_mode: return "eager mode";
+    case Reason::loop_state: return "loop: state";
+    case Reason::loop_period: return "loop: period";
+    case Reason::window_full: return "window full";
+    case Reason::recomputation: return "recomputation";
+    case Reason::collective: return "collective";
+    case Reason::block_edge: return "block edge";
+    case Reason::exit: return "exit";
+    case Reason::changing_sizes: return "changing sizes";
+    case Reason::unpaddable_op: return "unpaddable op";
+    case Reason::retry: return "retry";
+    case Reason::repack: return "repack";
+    case Reason::anticipated: return "anticipated";
+  }
+  return "";
+}
+
+}  // namespace systolic::cuts

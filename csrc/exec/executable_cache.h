@@ -1,0 +1,52 @@
+#pragma once
+
+#include <future>
+
+#include "base/lru.h"
+#include "exec/executor.h"
+
+namespace systolic::exec {
+
+// The executables in memory, those that are being compiled, and the compiler's refusals. Safe to use from any thread.
+class ExecutableCache {
+ public:
+  using Future = std::shared_future<std::shared_ptr<const Executable>>;
+
+  struct Key {
+    std::shared_ptr<const Program> program;
+    std::shared_ptr<const Options> options;
+    std::shared_ptr<Executor> executor;
+    bool operator==(const Key& other) const;
+  };
+  struct Request {
+    Future future;
+    // Whether this request started the compile.
+    bool is_first;
+  };
+
+  void set_capacity(size_t count) { capacity_ = count; }
+
+  // Nothing unless it was requested. It prints no text and never waits.
+  std::optional<Future> find(const Key& key);
+  // Starts to compile on another thread, unless it is found.
+  Request request(const Key& key);
+  // Waits for a request, and raises if the compiler refused. An interrupted compile runs on.
+  std::shared_ptr<const Executable> wait(const Key& key, const Future& future);
+
+  void clear();
+  void forget(const Executor& executor);
+
+ private:
+  struct KeyHash {
+    size_t operator()(const Key& key) const { return key.program->hash(); }
+  };
+
+  void keep_mappings_for(const Program& program);
+
+  std::atomic<size_t> capacity_ = 1024;
+  std::mutex mutex_;
+  Lru<Key, Future, KeyHash> entries_;
+  std::atomic<int64_t> surely_spare_mappings_ = 0;
+};
+
+}  // namespace systolic::exec

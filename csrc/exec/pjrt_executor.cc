@@ -1,0 +1,103 @@
+#include "exec/pjrt_executor.h"
+
+#include <malloc.h>
+
+#include <chrono>
+#include <set>
+
+#include "exec/compile_options.h"
+#include "ir/origin.h"
+#include "pjrt/cpu_imports.h"
+#include "pjrt/large_blocks.h"
+#include "pjrt/plugin.h"
+#include "stablehlo/printer.h"
+
+namespace systolic::exec {
+namespace {
+
+constexpr size_t kLargeProgramBytes = 100'000;
+
+Platform platform_named(std::string_view name) {
+  if (name == "cpu") return Platform::cpu;
+  return name == "tpu" ? Platform::tpu : Platform::other;
+}
+
+// Returns whether any instruction has an origin.
+bool collect_scopes(const Program& program, std::set<std::string_view>& scopes) {
+  bool has_origins = false;
+  for (const Instruction& instruction : program.instructions()) {
+    has_origins |= instruction.origin != nullptr;
+    if (instruction.origin && instruction.origin->scope) scopes.insert(*instruction.origin->scope);
+  }
+  for (const auto& function : program.functions()) has_origins |= collect_scopes(*function, scopes);
+  return has_origins;
+}
+
+// Lines are left out, so that editing a script compiles nothing. Scopes count, since they are named to be seen in the
+// executable's traces.
+std::string identity_on_disk(const Program& program, const std::string& stablehlo) {
+  std::set<std::string_view> scopes;
+  if (!collect_scopes(program, scopes)) return stablehlo;
+  std::string identity = to_stablehlo(program, /*locations=*/false);
+  for (const std::string_view scope : scopes) identity += text("scope: ", scope.size(), " ", scope, "\n");
+  return identity;
+}
+
+}  // namespace
+
+PjrtExecutor::PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services)
+    : plugin_(std::make_unique<const pjrt::Plugin>(plugin_path)),
+      client_(*plugin_, client_options),
+      platform_(platform_named(client_.platform())),
+      services_(services) {
+  if (platform_ != Platform::cpu) return;
+  pjrt::manage_large_blocks(*plugin_);
+  pjrt::hide_kernels_from_unwinder(*plugin_);
+}
+
+PjrtExecutor::~PjrtExecutor() = default;
+
+Executable PjrtExecutor::compile(const std::shared_ptr<const Program>& program, const Options& options) {
+  const auto tuned = tuned_for(*program, platform_, options);
+  const std::string stablehlo = to_stablehlo(*tuned);
+  services_.dump.write(stablehlo);
+  const auto began = std::chrono::steady_clock::now();
+  const auto seconds = [&] { return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count(); };
+  const std::string serialized = compile_options(*tuned, platform_, options.flags).serialize();
+  cache::Slot slot(services_.cache, serialized, identity_on_disk(*tuned, stablehlo));
+  if (auto loaded = slot.load(client_)) {
+    services_.counts.add(&Stats::disk_hits);
+    return {program, std::move(loaded), slot.was_shared() ? "shared tier" : "disk", seconds()};
+  }
+  pjrt::release_spare_blocks();
+  Executable executable{program, client_.compile(stablehlo, serialized), "compiler"};
+  slot.store(*executable.loaded);
+  // The compiler has freed hundreds of megabytes in its threads' heaps, which no other thread would use again.
+  if (stablehlo.size() > kLargeProgramBytes) malloc_trim(0);
+  executable.seconds = seconds();
+  services_.counts.update([&](Stats& stats) {
+    ++stats.compilations;
+    stats.compile_seconds += executable.seconds;
+  });
+  return executable;
+}
+
+// On the CPU plugin the peers are threads of this process, and the plugin may run the program before it returns.
+bool PjrtExecutor::launch_waits(const Program& program) const {
+  return platform_ == Platform::cpu && program.has_collective();
+}
+
+pjrt::Launch PjrtExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
+                                  std::span<const Type* const> output_types) {
+  std::vector<PJRT_Buffer*> raw;
+  raw.reserve(inputs.buffers.size());
+  for (const pjrt::Buffer* buffer : inputs.buffers) raw.push_back(buffer->raw());
+  pjrt::Launch launched = executable.loaded->launch(device, raw, inputs.withheld, output_types);
+  services_.counts.add(&Stats::executions);
+  return launched;
+}
+
+// The CPU plugin allocates only after it has consumed the donated inputs, so its own failure would cost the weights.
+bool PjrtExecutor::can_allocate(int64_t bytes) { return platform_ != Platform::cpu || pjrt::can_allocate(bytes); }
+
+}  // namespace systolic::exec

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "cache/slot.h"
+#include "exec/counts.h"
+#include "exec/dump.h"
+#include "exec/executor.h"
+
+namespace systolic::exec {
+
+// Runs programs on a PJRT plugin, by way of the cache on disk.
+class PjrtExecutor final : public Executor {
+ public:
+  // What must outlive it.
+  struct Services {
+    const cache::Cache& cache;
+    Dump& dump;
+    Counts& counts;
+  };
+
+  PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services);
+  ~PjrtExecutor() override;
+
+  Target target() const override { return {&client_, platform_}; }
+  Executable compile(const std::shared_ptr<const Program>& program, const Options& options) override;
+  bool launch_waits(const Program& program) const override;
+  pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
+                      std::span<const Type* const> output_types) override;
+  bool can_allocate(int64_t bytes) override;
+  bool keeps(const Type&) const override { return true; }
+  std::shared_ptr<pjrt::Buffer> upload(const pjrt::Device& device, const Type& type, const void* data) override {
+    return client_.upload(device, type, data);
+  }
+  std::shared_ptr<pjrt::Buffer> copy(const pjrt::Buffer& buffer, const pjrt::Device& device) override {
+    return buffer.copy_to(device);
+  }
+  void download(const pjrt::Buffer& buffer, void* destination) override { buffer.download(destination); }
+
+ private:
+  std::unique_ptr<const pjrt::Plugin> plugin_;
+  pjrt::Client client_;
+  Platform platform_;
+  Services services_;
+};
+
+}  // namespace systolic::exec

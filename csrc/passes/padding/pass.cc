@@ -1,0 +1,204 @@
+#include "passes/padding/pass.h"
+
+#include "ir/control.h"
+#include "ir/origin.h"
+#include "passes/padding/capacities.h"
+#include "passes/padding/rules.h"
+
+namespace systolic::padding {
+namespace {
+
+// Several small axes that all vary would otherwise turn a few hundred elements into millions.
+bool is_affordable(const SizedProgram& sized, const Geometry& geometry) {
+  constexpr double kMostGrowth = 32;
+  constexpr double kFreeElements = 1 << 16;
+  double exact = 0;
+  double padded = 0;
+  for (const Step& step : sized.steps) {
+    double real = 1;
+    double all = 1;
+    for (const Size& size : step.shape) {
+      if (size.value > geometry.capacity(size)) return false;
+      real *= static_cast<double>(size.value);
+      all *= static_cast<double>(geometry.capacity(size));
+    }
+    if (all > INT32_MAX && all > real) return false;
+    exact += real;
+    padded += all;
+  }
+  return padded <= kMostGrowth * exact + kFreeElements;
+}
+
+// Each axis of an input is an axis of the result, or is a 1 that is repeated along it.
+Value padded_broadcasting(const Site& site) {
+  const bool is_explicit = site.step.instruction.op == Op::broadcast;
+  const Dims axes = is_explicit ? site.as<attributes::Axes>().axes : Dims{};
+  for (const Padded& input : site.inputs) {
+    for (size_t i = 0; i < input.shape.size(); ++i) {
+      const size_t axis = is_explicit ? axes[i] : site.step.shape.size() - input.shape.size() + i;
+      expect(input.shape[i] == site.step.shape[axis] || input.shape[i] == fixed(1));
+    }
+  }
+  return site.again(site.values());
+}
+
+// For a primitive that treats its last axes as a whole, and the others one by one.
+Value padded_in_batch(const Site& site, size_t whole_axes) {
+  for (const Padded& input : site.inputs) expect(!any_varies(input.shape.last(whole_axes)));
+  expect(!any_varies(site.step.shape.last(whole_axes)));
+  return site.again(site.values());
+}
+
+Value pad_step(const Site& site) {
+  const Op op = site.step.instruction.op;
+  if (op == Op::constant && any_varies(site.step.attributes))
+    return site.geometry.scalar(site.step.attributes[0], site.dtype());
+  const bool varies = any_varies(site.step.shape) || any_varies(site.step.attributes) ||
+                      std::ranges::any_of(site.inputs, any_varies, &Padded::shape);
+  if (!varies || op == Op::transpose || op == Op::bitcast) return site.again(site.values());
+  if (is_elementwise(op) || op == Op::broadcast) return padded_broadcasting(site);
+  switch (op) {
+    case Op::iota: return padded_iota(site);
+    case Op::reshape: return padded_reshape(site);
+    case Op::reverse: return padded_reverse(site);
+    case Op::slice: return padded_slice(site);
+    case Op::dynamic_slice: return padded_dynamic_slice(site);
+    case Op::dynamic_update_slice: return padded_dynamic_update_slice(site);
+    case Op::pad: return padded_pad(site);
+    case Op::concatenate: return padded_concatenate(site);
+    case Op::gather: return padded_gather(site);
+    case Op::scatter: return padded_scatter(site);
+    case Op::reduce: return padded_reduce(site);
+    case Op::reduce_window: return padded_reduce_window(site);
+    case Op::select_and_scatter: return padded_select_and_scatter(site);
+    case Op::dot: return padded_dot(site);
+    case Op::convolution: return padded_convolution(site);
+    case Op::fft: return padded_in_batch(site, site.as<attributes::Fft>().lengths.size());
+    case Op::cholesky:
+    case Op::triangular_solve: return padded_in_batch(site, 2);
+    default: throw Unpaddable{};
+  }
+}
+
+Results pad_step_with_many_results(const Site& site) {
+  const Instruction& instruction = site.step.instruction;
+  // The sizes of the bits are known only at their own step.
+  if (instruction.op == Op::random_bits) return {site.values()};
+  if (std::ranges::none_of(site.inputs, any_varies, &Padded::shape)) {
+    return {make_nodes(instruction.op, instruction.result_types(), site.values(),
+                       without_result_types(instruction.op, instruction.attributes),
+                       {instruction.functions.begin(), instruction.functions.end()})};
+  }
+  switch (instruction.op) {
+    case Op::reduce_many: return padded_reduce_many(site);
+    case Op::reduce_window_many: return padded_reduce_window_many(site);
+    case Op::sort: return padded_sort(site);
+    case Op::top_k: return padded_top_k(site);
+    case Op::barrier: return {barrier(site.values())};
+    default: throw Unpaddable{};
+  }
+}
+
+Value pad_result(const Site& site, const Step& maker, const Results& results) {
+  const int64_t index = site.as<attributes::Result>().index;
+  if (maker.instruction.op == Op::random_bits) {
+    expect(index == 1);
+    return padded_random_bits(site, results.values[0]);
+  }
+  return site.geometry.settled(results.values[index], site.step.shape, results.plain_axes);
+}
+
+class Pass {
+ public:
+  Pass(const SizedProgram& sized, Geometry& geometry) : sized_(sized), geometry_(geometry) {}
+
+  Outcome run() {
+    values_.reserve(sized_.steps.size());
+    for (const Step& step : sized_.steps) {
+      try {
+        values_.push_back(pad(step));
+      } catch (const Unpaddable&) {
+        return {nullptr, step.source};
+      } catch (const Error&) {
+        // A primitive refused its padded operands, so sizes that share a symbol here are not related after all.
+        return {nullptr, step.source};
+      }
+    }
+    Values outputs;
+    for (const uint32_t output : sized_.outputs) {
+      const Sizes shape = sized_.steps[output].shape;
+      outputs.push_back(geometry_.plain(values_[output], shape, range(std::ssize(shape))));
+    }
+    return {finish(outputs), std::nullopt};
+  }
+
+ private:
+  std::shared_ptr<const PaddedProgram> finish(const Values& outputs) const {
+    const std::vector<Node*> roots = nodes_of(outputs);
+    const Graph graph(roots, nodes_of(parameters_));
+    auto padded = std::make_shared<PaddedProgram>(std::make_shared<const Program>(graph, roots), types_of(parameters_),
+                                                  types_of(outputs));
+    for (Node* number : std::span(graph.inputs()).subspan(parameters_.size())) {
+      const Value input(number);
+      padded->size_inputs.push_back(
+          {input.dtype(), geometry_.symbol_of(input), input.as<attributes::Literal>().bits[0]});
+    }
+    for (const Symbol& symbol : sized_.symbols) {
+      padded->capacities.push_back(symbol.is_length ? geometry_.capacity(symbol.size) : INT64_MAX);
+    }
+    return padded;
+  }
+
+  Value pad(const Step& step) {
+    const Op op = step.instruction.op;
+    origin_.enter(step.instruction.origin);
+    inputs_.clear();
+    for (const uint32_t input : step.inputs) inputs_.push_back({values_[input], sized_.steps[input].shape});
+    const Site site{geometry_, step, inputs_};
+    if (op == Op::parameter) {
+      const Value& parameter = parameters_.emplace_back(make_node(Op::parameter, site.padded_type()));
+      return any_varies(step.shape) ? geometry_.settled(parameter, step.shape, range(std::ssize(step.shape)))
+                                    : parameter;
+    }
+    if (has_many_results(op)) {
+      results_[values_.size()] = pad_step_with_many_results(site);
+      return {};
+    }
+    Value value =
+        op == Op::result ? pad_result(site, sized_.steps[step.inputs[0]], results_[step.inputs[0]]) : pad_step(site);
+    expect(value.type() == site.padded_type());
+    return value;
+  }
+
+  const SizedProgram& sized_;
+  Geometry& geometry_;
+  OriginScope origin_;
+  Values parameters_;
+  // By step.
+  Values values_;
+  std::map<size_t, Results> results_;
+  std::vector<Padded> inputs_;
+};
+
+}  // namespace
+
+Values Site::values() const {
+  Values all;
+  all.reserve(inputs.size());
+  for (const Padded& input : inputs) all.push_back(input.value);
+  return all;
+}
+
+Value Site::again(const Values& others) const {
+  return make_node(step.instruction.op, padded_type(), others, step.instruction.attributes);
+}
+
+Outcome pad_program(const SizedProgram& sized, const std::vector<int64_t>& buckets) {
+  for (const bool is_tight : {false, true}) {
+    Geometry geometry(sized, is_tight ? buckets_of(sized.symbols, 1) : buckets);
+    if (is_affordable(sized, geometry)) return Pass(sized, geometry).run();
+  }
+  return {};
+}
+
+}  // namespace systolic::padding

@@ -1,0 +1,69 @@
+// A program as a list of steps whose sizes can be told to vary.
+#pragma once
+
+#include <optional>
+
+#include "ir/program.h"
+
+namespace systolic::padding {
+
+// A size, or an attribute that may follow one.
+struct Size {
+  int64_t value;
+  // What it was in the first program of this form.
+  int64_t first;
+  // 0 if it has never been anything else.
+  uint32_t symbol;
+
+  bool varies() const { return symbol != 0; }
+  friend bool operator==(const Size& a, const Size& b) { return a.value == b.value && a.symbol == b.symbol; }
+};
+using Sizes = std::span<const Size>;
+
+inline Size fixed(int64_t value) { return {value, value, 0}; }
+
+// Numbers that have been equal in every program of one form.
+struct Symbol {
+  Size size;
+  int64_t largest;
+  // Whether it is some array's size, and not only an offset or a constant.
+  bool is_length;
+};
+// By number. Entry 0 stands for none.
+using Symbols = std::vector<Symbol>;
+
+// An instruction of a program whose calls have been inlined.
+struct Step {
+  Instruction instruction;
+  // Positions of earlier steps.
+  SmallVector<uint32_t, 3> inputs;
+  // The position, in the program, of the instruction that it is or that called it.
+  size_t source;
+  Sizes shape = {};
+  // The attributes of a scalar constant, a slice or a pad.
+  Sizes attributes = {};
+};
+
+// The three lists of a slice's or a pad's attributes.
+inline std::array<Sizes, 3> three_lists(const Step& step) {
+  const size_t rank = step.shape.size();
+  return {step.attributes.subspan(1, rank), step.attributes.subspan(rank + 2, rank), step.attributes.last(rank)};
+}
+
+// It points into the Program.
+struct SizedProgram {
+  explicit SizedProgram(const Program& program);
+  SizedProgram(const SizedProgram&) = delete;
+  SizedProgram& operator=(const SizedProgram&) = delete;
+
+  std::vector<Step> steps;
+  std::vector<uint32_t> outputs;
+  // What the steps' spans point into.
+  std::vector<Size> sizes;
+  // Equal for programs that differ in nothing but sizes. They are of one form.
+  uint64_t sizeless_hash = 0;
+  // Filled in by a SizeHistory.
+  Symbols symbols;
+};
+
+}  // namespace systolic::padding

@@ -1,0 +1,43 @@
+#include "passes/tuning/rules.h"
+
+namespace systolic::tuning {
+
+constexpr int64_t kWorthFolding = 1 << 14;
+
+// The CPU plugin takes a float maximum one element at a time, 8 times as slowly as a sum, but vectorises the maximum
+// of two arrays. So the longest axis is first folded in halves, which overlap if its size is odd.
+Value extreme_by_halves(const Value& node) {
+  constexpr int64_t kFolds = 2;
+  if (node.op() != Op::reduce || !is_floating(node.dtype()) || node.input(0).numel() < kWorthFolding) return node;
+  const auto [combiner, axes] = node.as<attributes::Reduce>();
+  if (combiner != Combiner::max && combiner != Combiner::min) return node;
+  Value x = node.input(0);
+  const int64_t axis = std::ranges::max(axes, {}, [&](int64_t one) { return x.size(one); });
+  for (int64_t fold = 0; fold < kFolds; ++fold) {
+    const int64_t size = x.size(axis);
+    const Value front = slice_axis(x, axis, 0, ceil_div(size, 2));
+    const Value back = slice_axis(x, axis, size / 2, size);
+    x = combiner == Combiner::max ? maximum(front, back) : minimum(front, back);
+  }
+  return reduce(combiner, x, axes);
+}
+
+// The CPU plugin sums each column on its own, and so reads one element of every cache line that it loads. Gradients of
+// biases and norms are such sums. Adding the eighths of the rows first reads in order, and fuses with what made them.
+Value column_sums_by_eighths(const Value& node) {
+  constexpr int64_t kParts = 8;
+  constexpr int64_t kLeastColumns = 16;
+  if (node.op() != Op::reduce || !is_floating(node.dtype()) || node.input(0).numel() < kWorthFolding) return node;
+  const auto [combiner, axes] = node.as<attributes::Reduce>();
+  if (combiner != Combiner::add) return node;
+  const int64_t columns = node.numel();
+  const int64_t rows = node.input(0).numel() / columns;
+  if (axes != range(std::ssize(axes)) || columns < kLeastColumns || rows % kParts != 0) return node;
+  const Value parts = reshape(node.input(0), {rows, columns});
+  const auto part = [&](int64_t i) { return slice_axis(parts, 0, i * rows / kParts, (i + 1) * rows / kParts); };
+  Value total = part(0);
+  for (int64_t i = 1; i < kParts; ++i) total = total + part(i);
+  return reshape(sum(total, {0}), node.shape());
+}
+
+}  // namespace systolic::tuning

@@ -1,0 +1,27 @@
+// Each is a Rule of rewrite.h, and works round a fault or is there because a measurement showed that it pays.
+#pragma once
+
+#include "ir/attributes.h"
+#include "ir/elementwise.h"
+#include "ir/kernels.h"
+#include "ir/structure.h"
+#include "passes/tuning/rewrite.h"
+
+namespace systolic::tuning {
+
+Value one_hot_sum_as_pick(const Value& node);
+
+// For every platform whose fusions are decided by XLA's open source, which is all but TPUs.
+Value update_finished_before_write(const Value& node);
+
+// For the CPU plugin.
+Value product_of_wide_operands(const Value& node);
+Value convolution_as_product(const Value& node);
+Value column_sums_by_eighths(const Value& node);
+Value extreme_by_halves(const Value& node);
+Value sine_computed_once(const Value& node);
+
+// For TPUs. It draws other bits, which still depend on the state and the flat index alone.
+Value random_bits_by_element(const Value& node);
+
+}  // namespace systolic::tuning

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "runtime/launcher.h"
+#include "runtime/memory.h"
+#include "runtime/pending_work.h"
+
+namespace systolic::runtime {
+
+class Runtime;
+
+// A value on its way off its device.
+struct Computed {
+  std::shared_ptr<const Array> array;
+  Type type;
+};
+
+// One device of a Runtime, as ops and reads see it. What takes no Lock as an argument is called without it.
+class Device {
+ public:
+  Device(Runtime& runtime, const pjrt::Device& device, int index)
+      : runtime_(runtime), memory_(device, index), launcher_(*this) {}
+
+  Runtime& runtime() const { return runtime_; }
+  int index() const { return memory_.index; }
+  Memory& memory() { return memory_; }
+
+  // These three need the Lock. The work is the calling thread's.
+  Launcher& launcher() { return launcher_; }
+  PendingWork& pending();
+  // How many storages are abandoned. It spares most ops a look at theirs.
+  size_t abandoned_count = 0;
+
+  // Runs this thread's pending work, if `value` is not computed.
+  Computed compute(const Lock& lock, const Value& value, cuts::Trigger trigger = cuts::Trigger::read_of_pending);
+  // Raises if this thread has not been told of a failure, or the value is lost or spoiled. It waits until that is
+  // known.
+  void check_readable(const Array& array);
+  // The same, and then copies the value out in row-major order.
+  void read(const Computed& value, void* destination);
+
+  // Runs the op at once in the debugging modes, and delivers its events.
+  void end_op();
+  // Runs this thread's pending work, or every thread's.
+  void flush(cuts::Trigger trigger);
+  void flush_all(cuts::Trigger trigger);
+  void synchronize();
+  // Starts pending work, and says without waiting whether all of it is done.
+  bool poll();
+  // Runs the checks that are pending, waits for the device, and returns a failure that nobody has been told of.
+  std::optional<Error> finish();
+
+ private:
+  void report_to_all(const Lock& lock, cuts::Trigger trigger);
+
+  Runtime& runtime_;
+  Memory memory_;
+  Launcher launcher_;
+  // Each thread's. That of a thread which has ended stays until it is empty.
+  std::vector<std::shared_ptr<PendingWork>> works_;
+  PendingWork* latest_work_ = nullptr;
+};
+
+}  // namespace systolic::runtime

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/value.h"
+
+namespace systolic::runtime {
+
+// The elements of an integer or boolean array, in row-major order, if a few simple ops make it from numbers and from
+// uploads that the host still has. Needs the Lock.
+std::optional<std::vector<int64_t>> host_values(const Value& value);
+
+}  // namespace systolic::runtime

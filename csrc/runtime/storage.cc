@@ -1,0 +1,131 @@
+#include "runtime/storage.h"
+
+#include "ir/structure.h"
+#include "runtime/device.h"
+#include "runtime/trace_scope.h"
+
+namespace systolic::runtime {
+namespace {
+
+// An address is a slot number and an offset, so finding a storage takes no search.
+constexpr int kOffsetBits = 40;
+// Linux hands out no address from 2**57 on, even with five-level paging.
+constexpr size_t kFirstSlot = size_t{1} << (57 - kOffsetBits);
+constexpr size_t kSlotCount = (size_t{1} << (63 - kOffsetBits)) - kFirstSlot;
+
+struct Slots {
+  std::vector<DeviceStorage*> storages;
+  std::vector<size_t> unused;
+};
+
+Slots& slots() {
+  static auto* all = new Slots;
+  return *all;
+}
+
+size_t claim_slot(DeviceStorage* storage) {
+  Slots& all = slots();
+  if (all.unused.empty()) {
+    if (all.storages.size() == kSlotCount)
+      fail(ErrorKind::out_of_memory, "more than ", kSlotCount, " tensors are alive; free some");
+    all.storages.push_back(storage);
+    return all.storages.size() - 1;
+  }
+  const size_t slot = all.unused.back();
+  all.unused.pop_back();
+  all.storages[slot] = storage;
+  return slot;
+}
+
+}  // namespace
+
+std::span<DeviceStorage* const> DeviceStorage::all() { return slots().storages; }
+
+DeviceStorage::DeviceStorage(Device& device, int64_t bytes)
+    : device_(device), bytes_(bytes), use_(device.pending().new_storage()) {
+  Memory& memory = device.memory();
+  if (bytes < 0 || bytes >= int64_t{1} << kOffsetBits || bytes > memory.capacity) memory.refuse("a tensor", bytes);
+  slot_ = claim_slot(this);
+  memory.storage_bytes += bytes_;
+}
+
+DeviceStorage::~DeviceStorage() {
+  if (work_ != nullptr) work_->forget(*this);
+  stop_being_abandoned();
+  device_.memory().storage_bytes -= bytes_;
+  slots().storages[slot_] = nullptr;
+  slots().unused.push_back(slot_);
+}
+
+void* DeviceStorage::address() const {
+  return reinterpret_cast<void*>((kFirstSlot + slot_) << kOffsetBits);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::pair<DeviceStorage*, int64_t> DeviceStorage::at(const void* address) {
+  const auto bits = reinterpret_cast<uintptr_t>(address);
+  const size_t slot = (bits >> kOffsetBits) - kFirstSlot;
+  const std::vector<DeviceStorage*>& storages = slots().storages;
+  check(slot < storages.size() && storages[slot] != nullptr,
+        "the tensor has no storage on the device: it was freed, resized to nothing, or made from a foreign pointer");
+  return {storages[slot], bits & ((uintptr_t{1} << kOffsetBits) - 1)};
+}
+
+void DeviceStorage::set_contents(Value contents) {
+  if (is_pending()) {
+    past_.versions.push_back(contents_.node()->serial);
+  } else if (contents_.defined()) {
+    past_ = {std::move(contents_), {}};
+  }
+  contents_ = std::move(contents);
+  // A fill cannot fail, and the old contents' memory is better freed.
+  if (past_.backup.defined() && (!is_pending() || is_fill(*contents_.node()))) past_ = {};
+  stop_being_abandoned();
+  if (TraceScope::current() == nullptr) device_.pending().note_write(*this);
+}
+
+void DeviceStorage::go_back_to(Value earlier) {
+  contents_ = std::move(earlier);
+  if (contents_.is_computed()) past_ = {};
+}
+
+void DeviceStorage::abandon() {
+  if (!std::exchange(is_abandoned_, true)) ++device_.abandoned_count;
+}
+
+void DeviceStorage::clear_if_abandoned() {
+  if (is_abandoned_ && is_pending()) set_contents({});
+}
+
+void DeviceStorage::stop_being_abandoned() {
+  if (std::exchange(is_abandoned_, false)) --device_.abandoned_count;
+}
+
+Value DeviceStorage::read(const views::View& view) {
+  if (!contents_.defined()) return zeros(view.type);
+  check_holds(view);
+  // torch.load fills a storage with bytes. Converting them for good spares every later program from doing so.
+  const DType dtype = view.type.dtype;
+  if (contents_.dtype() == DType::u8 && byte_width(dtype) > 1 && contents_.is_computed() && view.covers(bytes_)) {
+    write(view, views::read(contents_, view));
+  }
+  return views::read(contents_, view);
+}
+
+void DeviceStorage::write(const views::View& view, const Value& update) {
+  check_holds(view);
+  set_contents(views::write(contents_, bytes_, view, update));
+}
+
+void DeviceStorage::check_holds(const views::View& view) const {
+  check(view.reach() <= bytes_, "a tensor of ", view.type, " with strides ", view.strides, " and offset ", view.offset,
+        " does not fit its storage of ", bytes_, " bytes");
+}
+
+bool is_fill(const Node& node) {
+  const Node* source = &node;
+  while (source->op == Op::broadcast || source->op == Op::reshape || source->op == Op::convert)
+    source = source->inputs[0];
+  return (source->op == Op::constant || source->op == Op::number) && source->type.shape.empty();
+}
+
+}  // namespace systolic::runtime

@@ -1,0 +1,81 @@
+// A tensor's storage: a stable place that holds an immutable Value. A write replaces the Value, so every alias follows
+// and whatever was recorded earlier keeps the old contents. Everything here needs the Lock.
+#pragma once
+
+#include "cuts/loop_detector.h"
+#include "views/view.h"
+
+namespace systolic::runtime {
+
+class Device;
+class PendingWork;
+
+class DeviceStorage {
+ public:
+  // Allocates nothing on the device, but raises OutOfMemoryError for a size that could never fit.
+  DeviceStorage(Device& device, int64_t bytes);
+  DeviceStorage(const DeviceStorage&) = delete;
+  DeviceStorage& operator=(const DeviceStorage&) = delete;
+  ~DeviceStorage();
+
+  // What data_ptr() shows. It lies outside the process's address space, so that following it faults.
+  void* address() const;
+  // The storage that an address falls in, and how far in.
+  static std::pair<DeviceStorage*, int64_t> at(const void* address);
+  // With a null where one has been freed.
+  static std::span<DeviceStorage* const> all();
+
+  Device& device() const { return device_; }
+  int64_t bytes() const { return bytes_; }
+  // Undefined until the first write.
+  const Value& contents() const { return contents_; }
+  bool is_pending() const { return contents_.defined() && !contents_.is_computed(); }
+  void set_contents(Value contents);
+
+  // What was never written reads as zeros.
+  Value read(const views::View& view);
+  void write(const views::View& view, const Value& update);
+
+  // What it can go back to if its pending contents cannot be computed. See rollback.h.
+  struct Past {
+    // The last computed contents, whose memory the pending ones can take over.
+    Value backup;
+    // The serials of the pending contents since then, oldest first. They are not kept alive.
+    SmallVector<uint64_t, 2> versions;
+  };
+  const Past& past() const { return past_; }
+  void drop_backup() { past_.backup = {}; }
+  void go_back_to(Value earlier);
+  // The serial of the first node that was made after it.
+  uint64_t birth() const { return birth_; }
+
+  // Marks a gradient, or an optimizer's state, that a failed step created.
+  void abandon();
+  // Empties such a storage, so that the next step accumulates onto zeros.
+  void clear_if_abandoned();
+
+ private:
+  friend class PendingWork;
+
+  void check_holds(const views::View& view) const;
+  void stop_being_abandoned();
+
+  Device& device_;
+  int64_t bytes_;
+  size_t slot_;
+  uint64_t birth_ = next_serial();
+  Value contents_;
+  Past past_;
+  cuts::StorageUse use_;
+  // The work that lists it, its place there, and the op that wrote it. Null for none.
+  PendingWork* work_ = nullptr;
+  size_t pending_index_ = 0;
+  cuts::OpIndex written_ = 0;
+  bool is_parameter_ = false;
+  bool is_abandoned_ = false;
+};
+
+// Whether it is one number, repeated.
+bool is_fill(const Node& node);
+
+}  // namespace systolic::runtime

@@ -1,0 +1,28 @@
+#include "runtime/trace_scope.h"
+
+#include <atomic>
+
+namespace systolic::runtime {
+namespace {
+
+thread_local TraceScope* innermost = nullptr;
+// In all threads. Every op asks several times, and in a shared library a thread's variable costs a call.
+std::atomic<int> count = 0;
+
+}  // namespace
+
+TraceScope::TraceScope() : outer_(std::exchange(innermost, this)) { ++count; }
+
+TraceScope::~TraceScope() {
+  innermost = outer_;
+  --count;
+}
+
+TraceScope* TraceScope::current() { return count.load(std::memory_order_relaxed) > 0 ? innermost : nullptr; }
+
+void TraceScope::refuse_host_read() {
+  check(innermost == nullptr,
+        "the op needs a tensor's value on the host, which is not known while a function is being traced");
+}
+
+}  // namespace systolic::runtime

@@ -1,0 +1,129 @@
+#include "runtime/transfers.h"
+
+#include <bit>
+#include <cstring>
+
+#include "ir/attributes.h"
+#include "ir/replay.h"
+#include "ir/structure.h"
+#include "passes/padding/geometry.h"
+#include "runtime/runtime.h"
+
+namespace systolic::runtime {
+namespace {
+
+// The host may always keep a copy this small. Larger ones share a budget.
+constexpr int64_t kSmallCopyBytes = 1 << 20;
+constexpr int64_t kLargestCopyBytes = 64 << 20;
+constexpr int64_t kMostCopiedBytes = 512 << 20;
+
+// As padding::poison: NaN, true, or a very large integer.
+char poison_byte(DType dtype) {
+  if (dtype == DType::pred) return 1;
+  return static_cast<char>(is_inexact(dtype) ? 0xff : 0x7f);
+}
+
+// Copies the corner of sizes `box` from one row-major array to another.
+void copy_corner(const Type& box, const char* from, const Dims& from_shape, char* to, const Dims& to_shape) {
+  const int64_t width = byte_width(box.dtype);
+  const Dims from_strides = contiguous_strides(from_shape);
+  const Dims to_strides = contiguous_strides(to_shape);
+  // Axes that are whole on both sides go in one piece with the last one that is not.
+  int64_t last = box.rank() - 1;
+  while (last > 0 && from_shape[last] == box.shape[last] && to_shape[last] == box.shape[last]) --last;
+  const int64_t piece_bytes = product(box.shape.from(last)) * width;
+  for (int64_t piece = 0, pieces = product(box.shape.first(last)); piece < pieces; ++piece) {
+    int64_t source = 0;
+    int64_t target = 0;
+    for (int64_t axis = last - 1, rest = piece; axis >= 0; rest /= box.shape[axis--]) {
+      source += rest % box.shape[axis] * from_strides[axis];
+      target += rest % box.shape[axis] * to_strides[axis];
+    }
+    std::memcpy(to + target * width, from + source * width, piece_bytes);
+  }
+}
+
+// Integers may be indices, and a small batch may be wanted again in another bucket.
+bool is_worth_keeping(const HostCopy& copy, const Memory& memory) {
+  const bool holds_indices = copy.type.dtype == DType::s64 || copy.type.dtype == DType::s32;
+  return (holds_indices || copy.type.bytes() <= kSmallCopyBytes) && memory.host_copy_bytes <= kMostCopiedBytes;
+}
+
+}  // namespace
+
+std::shared_ptr<const Array> upload(Device& device, const Type& type, const void* data, bool is_weight) {
+  Memory& memory = device.memory();
+  const int64_t bytes = type.bytes();
+  memory.reserve("a tensor", bytes);
+  device.runtime().counts.add(&exec::Stats::bytes_to_device, bytes);
+  const Span span("tpu::to_device");
+  const std::shared_ptr<exec::Executor> executor = device.runtime().executor();
+  const bool fits_budget = bytes <= kLargestCopyBytes && memory.host_copy_bytes + bytes <= kMostCopiedBytes;
+  if (is_weight || !executor->keeps(type) || (bytes > kSmallCopyBytes && !fits_budget)) {
+    return std::make_shared<const Array>(executor->upload(memory.device, type, data));
+  }
+  const auto* first = static_cast<const char*>(data);
+  auto copy =
+      std::make_shared<const HostCopy>(type, std::vector(first, first + bytes), Charge(memory.host_copy_bytes, bytes));
+  return std::make_shared<const Array>(Array{.host = std::move(copy), .unsent = {memory.unsent_bytes, bytes}});
+}
+
+std::shared_ptr<const Array> unsent_number(const Value& number) {
+  static_assert(std::endian::native == std::endian::little, "a number's bytes are the first of its 64 bits");
+  const auto bytes = std::bit_cast<std::array<char, sizeof(int64_t)>>(number.as<attributes::Literal>().bits[0]);
+  return std::make_shared<const Array>(
+      nullptr, std::make_shared<const HostCopy>(number.type(), std::vector(bytes.begin(), bytes.end()), Charge()));
+}
+
+std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type) {
+  const Span span("tpu::to_device");
+  const HostCopy& copy = *array.host;
+  std::vector<char> padded;
+  if (type != copy.type) {
+    padded.assign(type.bytes(), poison_byte(type.dtype));
+    copy_corner(copy.type, copy.bytes.data(), copy.type.shape, padded.data(), type.shape);
+  }
+  // The elements were counted when they were handed over.
+  const int64_t counted = copy.was_sent.exchange(true) ? 0 : copy.type.bytes();
+  device.runtime().counts.add(&exec::Stats::bytes_to_device, type.bytes() - counted);
+  // Not through a dry run, which would drop a real tensor's elements.
+  auto buffer = device.runtime().real_executor().upload(device.memory().device, type,
+                                                        (padded.empty() ? copy.bytes : padded).data());
+  return std::make_shared<const Array>(std::move(buffer),
+                                       is_worth_keeping(copy, device.memory()) ? array.host : nullptr);
+}
+
+std::shared_ptr<const Program> repacking_program(const std::vector<Type>& from, const std::vector<Type>& to) {
+  const Values parameters = parameters_of(from);
+  Values results;
+  for (size_t i = 0; i < from.size(); ++i) {
+    Dims growth = to[i].shape;
+    for (size_t axis = 0; axis < growth.size(); ++axis) growth[axis] -= from[i].shape[axis];
+    results.push_back(pad(parameters[i], padding::poison(from[i].dtype), Dims::filled(growth.size(), 0), growth));
+  }
+  return program_of(parameters, results);
+}
+
+void download(Device& device, const Array& array, const Type& type, void* destination) {
+  const auto buffer = array.buffer ? array.buffer : send(device, array, type)->buffer;
+  const Type& stored = buffer->type();
+  std::vector<char> padded(stored == type ? 0 : stored.bytes());
+  if (type.bytes() > 0) device.runtime().executor()->download(*buffer, padded.empty() ? destination : padded.data());
+  if (type.bytes() > 0 && !padded.empty())
+    copy_corner(type, padded.data(), stored.shape, static_cast<char*>(destination), type.shape);
+  device.runtime().events.report(HostRead{stored.bytes()});
+  device.runtime().counts.update([&](exec::Stats& stats) {
+    ++stats.host_reads;
+    stats.bytes_to_host += stored.bytes();
+  });
+}
+
+std::shared_ptr<const Array> copy_to(Device& device, const Array& array) {
+  if (array.lost) throw Error(*array.lost);
+  if (!array.buffer) return upload(device, array.host->type, array.host->bytes.data(), /*is_weight=*/false);
+  device.memory().reserve("a tensor", array.buffer->type().bytes());
+  return std::make_shared<const Array>(device.runtime().executor()->copy(*array.buffer, device.memory().device),
+                                       array.host, array.taints);
+}
+
+}  // namespace systolic::runtime

@@ -1,0 +1,30 @@
+// Moves arrays between the host and a device, and into the sizes that a program takes. All but unsent_number() are
+// called without the Lock.
+//
+// An upload waits on the host until a program needs it, since only then is its padding known. What is on the device
+// stays there: a small program moves it to another bucket, and a read crops it on the host.
+#pragma once
+
+#include "ir/program.h"
+#include "runtime/array.h"
+
+namespace systolic::runtime {
+
+class Device;
+
+// `data` is row-major, and the caller's again on return. A weight is never padded, and so is sent at once.
+std::shared_ptr<const Array> upload(Device& device, const Type& type, const void* data, bool is_weight);
+std::shared_ptr<const Array> unsent_number(const Value& number);
+
+// Sends an array's host copy in a buffer of this type.
+std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type);
+
+// A program that gives arrays of the types `from` the sizes of `to`, keeping the elements that come first on each axis.
+std::shared_ptr<const Program> repacking_program(const std::vector<Type>& from, const std::vector<Type>& to);
+
+// Waits for the data and writes type.bytes() of it, in row-major order.
+void download(Device& device, const Array& array, const Type& type, void* destination);
+
+std::shared_ptr<const Array> copy_to(Device& device, const Array& array);
+
+}  // namespace systolic::runtime

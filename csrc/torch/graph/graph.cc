@@ -1,0 +1,273 @@
+#include "torch/graph/graph.h"
+
+#include <unordered_map>
+
+#include "ir/control.h"
+#include "ir/replay.h"
+#include "ir/structure.h"
+#include "ops/random/random_stream.h"
+#include "passes/tuning/float_semantics.h"
+#include "runtime/events.h"
+#include "runtime/trace_scope.h"
+#include "stablehlo/printer.h"
+#include "torch/device/generator.h"
+#include "torch/device/origins.h"
+#include "torch/dispatch/stack_call.h"
+
+namespace systolic::glue {
+namespace {
+
+using runtime::Lock;
+
+constexpr size_t kMostOpsCheckedOnHost = 64;
+
+Value parameter(Type type) { return make_node(Op::parameter, std::move(type)); }
+
+// Whether a view of the stand-in is the same view of the argument, but for the argument's offset.
+bool carries_over(const at::TensorBase& view, const at::TensorBase& argument) {
+  return is_on_device(argument) && argument.is_non_overlapping_and_dense() && !argument.is_conj() &&
+         !argument.is_neg() && view.itemsize() == argument.itemsize();
+}
+
+}  // namespace
+
+// What is in force on this thread while a function runs on its stand-ins.
+struct Tracing {
+  // Every parameter is left for the Tracer to find as a capture, so that one that is never used is no input.
+  Tracer tracer{{}};
+  Value seed = parameter({DType::u64, {}});
+  Value offset = parameter({DType::u64, {}});
+  ops::RandomStream stream{seed, offset};
+  runtime::TraceScope trace_scope;
+  Values parameters;
+
+  // Gives the stand-in a parameter whose axes are in `order`.
+  void declare(const at::TensorBase& stand_in, const Dims& order) {
+    const Type type = type_of(stand_in);
+    parameters.push_back(parameter({type.dtype, pick(type.shape, order)}));
+    if (type.numel() > 0) place_of(stand_in).storage->set_contents(parameters.back());
+  }
+
+  // The positions of the stand-ins that have been written to, whose values are appended to `outputs`.
+  std::vector<size_t> collect_overwritten(const Tensors& stand_ins, Values& outputs) const {
+    std::vector<size_t> positions;
+    for (size_t i = 0; i < stand_ins.size(); ++i) {
+      if (stand_ins[i].numel() == 0 || contents_of(stand_ins[i]).node() == parameters[i].node()) continue;
+      positions.push_back(i);
+      outputs.push_back(read(stand_ins[i]));
+    }
+    return positions;
+  }
+
+  // The function's own numbers are the same at every call, so XLA may as well know them.
+  Function finish(const Values& outputs) const {
+    for (const Value& capture : tracer.finish(outputs).captures) {
+      if (capture.op() == Op::number) capture.node()->op = Op::constant;
+    }
+    return tracer.finish(outputs);
+  }
+};
+
+struct TracedGraph::Scope : Tracing {};
+
+TracedGraph::TracedGraph(runtime::Device& tpu, const Tensors& arguments, const TensorFunction& function,
+                         size_t op_count)
+    : tpu_(tpu), op_count_(std::max<size_t>(op_count, 1)) {
+  const Guarded<Scope> scope = make_guarded<Scope>();
+  Tensors stand_ins;
+  for (const at::TensorBase& argument : arguments) {
+    check(is_on_device(argument) ? argument.get_device() == tpu.index() : argument.is_cpu() && argument.dim() == 0,
+          "a graph for tpu:", tpu.index(), " was given ", type_of(argument), " on ", argument.device().str());
+    const at::TensorBase& stand_in = stand_ins.emplace_back(dense_like(tpu, argument));
+    axis_orders_.push_back(views::View{type_of(stand_in), dims_of(stand_in.strides())}.memory_order());
+    const Lock lock;
+    scope->declare(stand_in, axis_orders_.back());
+  }
+  const Tensors results = function(stand_ins);
+
+  const Lock lock;
+  Values outputs;
+  place_results(arguments, stand_ins, results, outputs);
+  size_t result = outputs.size();
+  for (const size_t argument : scope->collect_overwritten(stand_ins, outputs)) {
+    overwrites_.push_back({argument, result++});
+  }
+  for (const auto& one : scope->trace_scope.checks) outputs.push_back(one->worst_offset);
+  checks_ = specs_of(scope->trace_scope.checks);
+  draws_ = scope->stream.draws();
+  Function traced = scope->finish(outputs);
+  find_sources(*scope, traced.captures);
+  find_checked_values(*scope, traced.captures);
+  function_ = {std::move(traced.program), {}, std::move(traced.result_types)};
+}
+
+void TracedGraph::describe(const at::TensorBase& argument, std::vector<int64_t>& signature) {
+  signature.insert(signature.end(), {static_cast<int64_t>(argument.scalar_type()), argument.get_device(),
+                                     (argument.is_conj() ? 2 : 0) + (argument.is_neg() ? 1 : 0), argument.dim()});
+  signature.insert(signature.end(), argument.sizes().begin(), argument.sizes().end());
+  signature.insert(signature.end(), argument.strides().begin(), argument.strides().end());
+}
+
+void TracedGraph::place_results(const Tensors& arguments, const Tensors& stand_ins, const Tensors& results,
+                                Values& outputs) {
+  const auto identity = [](const at::TensorBase& tensor) { return tensor.storage().unsafeGetStorageImpl(); };
+  std::unordered_map<const c10::StorageImpl*, size_t> given;
+  std::unordered_map<const c10::StorageImpl*, size_t> made;
+  for (size_t i = 0; i < stand_ins.size(); ++i) given.emplace(identity(stand_ins[i]), i);
+  for (const at::TensorBase& result : results) {
+    check(is_on_device(result) && !result._is_zerotensor(), "a graph's result is not a plain tensor on the tpu device");
+    if (const auto argument = given.find(identity(result)); argument != given.end()) {
+      if (!carries_over(result, arguments[argument->second])) misplaced_views_.push_back(results_.size());
+      results_.push_back({Geometry::of(result), true, argument->second});
+      continue;
+    }
+    const auto [storage, is_new] = made.emplace(identity(result), storages_.size());
+    results_.push_back({Geometry::of(result), false, storage->second});
+    if (!is_new) continue;
+    storages_.push_back({result.storage().nbytes(), std::nullopt});
+    if (Value contents = contents_of(result); contents.defined()) {
+      storages_.back().result = outputs.size();
+      outputs.push_back(std::move(contents));
+    }
+  }
+}
+
+void TracedGraph::find_sources(const Scope& scope, const Values& captures) {
+  std::unordered_map<const Node*, Source> known{{scope.seed.node(), {Source::kSeed, 0}},
+                                                {scope.offset.node(), {Source::kOffset, 0}}};
+  for (size_t i = 0; i < scope.parameters.size(); ++i) known[scope.parameters[i].node()] = {Source::kArgument, i};
+  for (const Value& capture : captures) {
+    if (const auto found = known.find(capture.node()); found != known.end()) {
+      sources_.push_back(found->second);
+      continue;
+    }
+    check(capture.is_computed(), "a traced function used a tensor that is not among its arguments");
+    sources_.push_back({Source::kUploaded, uploaded_.size()});
+    uploaded_.push_back({capture.node()->array, capture.type()});
+  }
+}
+
+void TracedGraph::find_checked_values(const Scope& scope, const Values& captures) {
+  for (const auto& one : scope.trace_scope.checks) {
+    CheckedValues& found = checked_values_.emplace_back();
+    if (!one->values.defined()) continue;
+    const Function function = scope.tracer.finish({one->values});
+    if (function.program->size() > kMostOpsCheckedOnHost) continue;
+    found.program = function.program;
+    for (const Value& capture : function.captures) {
+      found.inputs.push_back(std::ranges::find(captures, capture.node(), &Value::node) - captures.begin());
+    }
+  }
+}
+
+std::vector<bool> TracedGraph::check_on_host(const Values& inputs) const {
+  std::vector<bool> has_passed;
+  for (size_t i = 0; i < checks_.size(); ++i) {
+    const auto& [program, positions] = checked_values_[i];
+    Values arguments;
+    for (const size_t position : positions) arguments.push_back(inputs[position]);
+    try {
+      has_passed.push_back(program && runtime::check_on_host(replay(*program, arguments)[0], checks_[i]->range));
+    } catch (const Error& error) {
+      fail(error.kind(), checks_[i]->op, "(): ", error.what());
+    }
+  }
+  return has_passed;
+}
+
+Values TracedGraph::gather_inputs(const Tensors& arguments) const {
+  const ops::RandomKey key = draw_key(std::nullopt, static_cast<c10::DeviceIndex>(tpu_.index()), draws_);
+  const auto fetch = [&](const Source& source) {
+    switch (source.kind) {
+      case Source::kSeed: return input(key.seed, DType::u64);
+      case Source::kOffset: return input(key.offset, DType::u64);
+      case Source::kUploaded: return buffer_value(uploaded_[source.index].type, uploaded_[source.index].array);
+      case Source::kArgument: break;
+    }
+    const at::TensorBase& argument = arguments[source.index];
+    if (argument.is_cpu()) return input(element_of(argument, 0), dtype_of(argument.scalar_type()));
+    return transpose(read(argument), axis_orders_[source.index]);
+  };
+  Values inputs;
+  inputs.reserve(sources_.size());
+  for (const Source& source : sources_) inputs.push_back(fetch(source));
+  return inputs;
+}
+
+Tensors TracedGraph::call(const Tensors& arguments) const {
+  std::vector<c10::Storage> storages;
+  storages.reserve(storages_.size());
+  {
+    const runtime::Span span("tpu::record_graph");
+    const OpLock lock("compiled_graph");
+    for (const Overwrite& overwrite : overwrites_) clear_if_abandoned(arguments[overwrite.argument]);
+    Uses uses;
+    for (const at::TensorBase& argument : arguments) uses.add(argument);
+    // Autograd runs a compiled forward pass with gradients off.
+    uses.begin_op(lock, tpu_, function_.program->hash(), /*may_be_forward=*/true, op_count_);
+    const Values inputs = gather_inputs(arguments);
+    const std::vector<bool> has_passed = check_on_host(inputs);
+    const uint64_t first_serial = next_serial();
+    Values outputs = systolic::call(function_, inputs);
+    runtime::Checks checks;
+    for (size_t i = 0; const auto& one : checks_among(outputs, checks_)) {
+      if (!has_passed[i++]) checks.push_back(one);
+    }
+    outputs.resize(outputs.size() - checks_.size());
+    if (!checks.empty() && runtime::TraceScope::current() == nullptr) {
+      for (Value& output : outputs) output = runtime::guarded(output, checks, first_serial);
+    }
+    for (const NewStorage& storage : storages_) {
+      storages.push_back(new_storage(tpu_, storage.bytes, storage.result ? outputs[*storage.result] : Value()));
+    }
+    for (const Overwrite& overwrite : overwrites_) write(arguments[overwrite.argument], outputs[overwrite.result]);
+    tpu_.pending().add_checks(checks);
+  }
+  tpu_.end_op();
+  Tensors results;
+  results.reserve(results_.size());
+  for (const Result& result : results_) {
+    if (result.is_view_of_argument) {
+      const at::TensorBase& base = arguments[result.storage];
+      results.push_back(result.geometry.on(base.storage(), base.storage_offset()));
+    } else {
+      results.push_back(result.geometry.on(storages[result.storage]));
+    }
+  }
+  return results;
+}
+
+ExportedFunction export_function(runtime::Device& tpu, const Tensors& arguments, size_t weight_count,
+                                 const TensorFunction& function) {
+  const Guarded<Tracing> scope = make_guarded<Tracing>();
+  Tensors stand_ins;
+  for (const at::TensorBase& argument : arguments) {
+    const Dims strides = contiguous_strides(dims_of(argument.sizes()));
+    stand_ins.push_back(new_tensor(tpu, argument.scalar_type(), argument.sizes(), array_ref(strides)));
+    const Lock lock;
+    scope->declare(stand_ins.back(), range(argument.dim()));
+  }
+  const Tensors results = function(stand_ins);
+
+  ExportedFunction exported;
+  const Lock lock;
+  Values outputs = read_all(results);
+  exported.overwritten = scope->collect_overwritten(stand_ins, outputs);
+  Values inputs = scope->parameters;
+  for (const Value& capture : scope->finish(outputs).captures) {
+    check(capture.node() != scope->seed.node() && capture.node() != scope->offset.node(),
+          "the module draws random numbers, but an exported program has no generator; call its eval(), or pass the "
+          "noise in as an input");
+    if (capture.op() == Op::parameter) continue;
+    inputs.insert(inputs.begin() + static_cast<int64_t>(weight_count + exported.constants.size()), capture);
+    exported.constants.push_back(new_tensor(tpu, scalar_type_of(capture.dtype()), array_ref(capture.shape()),
+                                            array_ref(contiguous_strides(capture.shape()))));
+    write(exported.constants.back(), capture);
+  }
+  const std::vector<Node*> roots = nodes_of(outputs);
+  exported.stablehlo =
+      to_stablehlo(*tuning::with_exact_floats(Program(Graph(roots, nodes_of(inputs)), roots)), /*locations=*/false);
+  return exported;
+}
+
+}  // namespace systolic::glue

@@ -1,0 +1,153 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "ir/structure.h"
+#include "runtime/trace_scope.h"
+#include "runtime/transfers.h"
+#include "torch/device/device.h"
+#include "torch/device/errors.h"
+#include "torch/device/origins.h"
+#include "torch/device/tensors.h"
+#include "torch/kernels/kernels.h"
+
+namespace systolic::glue {
+namespace {
+
+using at::Tensor;
+using runtime::Device;
+using runtime::Lock;
+
+// Fetching this much more than was asked for is quicker than compiling a program that cuts the view out.
+constexpr int64_t kSpareBytesToFetch = 1 << 20;
+constexpr uint64_t kCopyOp = 1;
+
+// Computes an array that holds a tensor's elements, and says where they are in it.
+std::pair<runtime::Computed, views::View> compute(Device& tpu, const Tensor& tensor) {
+  const Lock lock;
+  const auto [storage, view] = place_of(tensor);
+  tpu.pending().adopt(*storage);
+  const Value contents = storage->contents();
+  if (contents.defined() && view.reach() <= contents.type().bytes() &&
+      storage->bytes() <= 2 * view.type.bytes() + kSpareBytesToFetch) {
+    return {tpu.compute(lock, contents), view};
+  }
+  return {tpu.compute(lock, storage->read(view)), {view.type, contiguous_strides(view.type.shape), 0}};
+}
+
+// Moves `source` into the CPU tensor `target`.
+void download(const Tensor& source, const Tensor& target) {
+  Device& tpu = tpu_of(source.device());
+  const auto [computed, view] = compute(tpu, source);
+  const int64_t bytes = computed.type.bytes();
+  const bool is_same_layout = target.scalar_type() == source.scalar_type() && target.sizes() == source.sizes() &&
+                              target.strides() == array_ref(view.strides) && target.is_conj() == source.is_conj() &&
+                              target.is_neg() == source.is_neg();
+  const auto fetch_into = [&](const Tensor& host) {
+    tpu.read(computed, host.mutable_data_ptr());
+    the_runtime().events.deliver();
+  };
+  if (is_same_layout && view.covers(bytes)) return fetch_into(target);
+  const Tensor staged = at::detail::empty_cpu({ceil_div(bytes, source.element_size())}, source.scalar_type());
+  fetch_into(staged);
+  staged.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), array_ref(view.strides), view.offset);
+  staged._set_conj(source.is_conj());
+  staged._set_neg(source.is_neg());
+  target.copy_(staged);
+}
+
+void upload(const Tensor& source, const Tensor& target) {
+  Device& tpu = tpu_of(target.device());
+  // Sent in the target's memory order, the buffer becomes its storage with no program run.
+  const views::View view{type_of(target), dims_of(target.strides())};
+  const Dims order = source.sizes() == target.sizes() ? view.memory_order() : range(source.dim());
+  const Tensor staged =
+      source.permute(array_ref(order)).to(target.scalar_type()).resolve_conj().resolve_neg().contiguous();
+  const Type type = type_of(staged);
+  {
+    const Lock lock;
+    tpu.pending().note_upload(lock, type.bytes());
+  }
+  // A traced function's constants are used at every call.
+  const bool is_weight = source.requires_grad() || target.requires_grad() || runtime::TraceScope::current() != nullptr;
+  auto array = runtime::upload(tpu, type, staged.const_data_ptr(), is_weight);
+  const OpLock lock("copy_");
+  const Value sent = buffer_value(type, std::move(array));
+  write(target, broadcast_to(transpose(sent, inverse_permutation(order)), view.type.shape));
+}
+
+void copy_between_devices(const Tensor& source, const Tensor& target) {
+  Device& from = tpu_of(source.device());
+  Device& to = tpu_of(target.device());
+  const Lock lock;
+  const runtime::Computed computed = from.compute(lock, read(source), cuts::Trigger::copy_between_devices);
+  std::shared_ptr<const Array> array;
+  lock.while_released([&] { array = runtime::copy_to(to, *computed.array); });
+  const Value sent = buffer_value(computed.type, std::move(array));
+  write(target, broadcast_to(sent.to(dtype_of(target.scalar_type())), dims_of(target.sizes())));
+}
+
+void copy_within_device(const Tensor& source, const Tensor& target) {
+  Device& tpu = tpu_of(target.device());
+  const OpLock lock("copy_");
+  Uses uses;
+  uses.add(source);
+  uses.add(target);
+  uses.begin_op(lock, tpu, kCopyOp, c10::GradMode::is_enabled());
+  write(target, broadcast_to(read(source).to(dtype_of(target.scalar_type())), dims_of(target.sizes())));
+}
+
+Tensor& copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
+  TORCH_CHECK(!target._is_zerotensor(), "ZeroTensors are immutable. Please materialize the tensor using `.clone()`");
+  if (source._is_zerotensor()) return target.zero_();
+  TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "copy_(): the source's sizes ", source.sizes(),
+              " cannot be broadcast to the target's ", target.sizes());
+  if (target.numel() == 0 || target.is_same(source)) return target;
+  at::assert_no_internal_overlap(target);
+  at::assert_no_partial_overlap(target, source);
+  if (source.is_complex() && !target.is_complex() && target.scalar_type() != c10::kBool && is_on_device(source) &&
+      is_on_device(target)) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  translating_errors({}, [&] {
+    if (!is_on_device(target)) {
+      if (target.is_cpu()) return download(source, target);
+      target.copy_(source.cpu());
+      return;
+    }
+    if (!is_on_device(source)) {
+      upload(source.cpu(), target);
+    } else if (source.device() == target.device()) {
+      copy_within_device(source, target);
+    } else {
+      copy_between_devices(source, target);
+    }
+    tpu_of(target.device()).end_op();
+  });
+  return target;
+}
+
+c10::Scalar item(const Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const Tensor host = at::detail::empty_cpu({}, self.scalar_type());
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  translating_errors({}, [&] { download(self.dim() == 0 ? self : self.as_strided({}, {}), host); });
+  return host.item();
+}
+
+// ATen's kernel for all devices calls one that only its own devices have.
+Tensor& conjugate_in_place(Tensor& self) { return self.is_complex() ? self.copy_(self.conj_physical()) : self; }
+
+}  // namespace
+
+void register_copy_kernels(torch::Library& aten) {
+  aten.impl("copy_", TORCH_FN(copy));
+  aten.impl("_local_scalar_dense", TORCH_FN(item));
+  aten.impl("conj_physical_", TORCH_FN(conjugate_in_place));
+}
+
+}  // namespace systolic::glue
