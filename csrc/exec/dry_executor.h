@@ -21,7 +21,7 @@ class DryExecutor final : public ForwardingExecutor {
     return {program, nullptr, "dry run"};
   }
   // It may have to compile the small part.
-  bool launch_waits(const Program&) const override { return true; }
+  bool launch_waits(const Executable&) const override { return true; }
   pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                       std::span<const Type* const> output_types) override;
   bool keeps(const Type& type) const override;

@@ -26,9 +26,6 @@ std::optional<ExecutableCache::Future> ExecutableCache::find(const Key& key) {
 }
 
 ExecutableCache::Request ExecutableCache::request(const Key& key) {
-  if (std::optional<Future> found = find(key)) return {std::move(*found), false};
-  const Target target = key.executor->target();
-  if (target.platform == Platform::cpu && !target.is_dry) keep_mappings_for(*key.program);
   const std::scoped_lock lock(mutex_);
   if (const Future* found = entries_.find(key)) return {*found, false};
   const auto job = std::make_shared<std::packaged_task<std::shared_ptr<const Executable>()>>([key] {

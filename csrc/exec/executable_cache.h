@@ -33,6 +33,8 @@ class ExecutableCache {
   // Waits for a request, and raises if the compiler refused. An interrupted compile runs on.
   std::shared_ptr<const Executable> wait(const Key& key, const Future& future);
 
+  // Drops executables until the CPU plugin can load this program.
+  void keep_mappings_for(const Program& program);
   void clear();
   void forget(const Executor& executor);
 
@@ -40,8 +42,6 @@ class ExecutableCache {
   struct KeyHash {
     size_t operator()(const Key& key) const { return key.program->hash(); }
   };
-
-  void keep_mappings_for(const Program& program);
 
   std::atomic<size_t> capacity_ = 1024;
   std::mutex mutex_;

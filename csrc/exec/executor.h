@@ -1,8 +1,10 @@
 // What compiles and runs programs: a plugin, a dry run, or a test's stand-in. Safe to use from any thread.
 #pragma once
 
+#include "base/hash.h"
 #include "base/platform.h"
 #include "ir/program.h"
+#include "passes/blocks/sequence.h"
 #include "pjrt/client.h"
 
 namespace systolic::exec {
@@ -21,25 +23,53 @@ struct Options {
   pjrt::Options flags;
   // Whether ops take the forms that they take on a TPU, wherever they run.
   bool lowers_for_tpu = false;
+  // Whether a program that repeats itself is compiled as its distinct blocks.
+  bool shares_blocks = true;
   friend bool operator==(const Options&, const Options&) = default;
+};
+
+struct Executable;
+
+// A program that runs as several launches.
+struct Blocks {
+  blocks::Sequence sequence;
+  // By program of the sequence.
+  std::vector<std::shared_ptr<const Executable>> executables;
+  // Those that no earlier program had.
+  std::vector<std::shared_ptr<const Executable>> new_executables;
+  int64_t working_bytes = 0;
 };
 
 struct Executable {
   std::shared_ptr<const Program> program;
-  // Null in a dry run.
+  // Null in a dry run, and if there are blocks.
   std::shared_ptr<pjrt::Executable> loaded;
-  // "compiler", "disk", "shared tier" or "dry run".
+  // "compiler", "disk", "shared tier", "dry run" or "blocks".
   std::string_view source;
   double seconds = 0;
+  std::shared_ptr<const Blocks> blocks = nullptr;
 
+  // Equal where the same programs are launched in the same order.
+  uint64_t fingerprint() const {
+    uint64_t hash = program->hash();
+    if (!blocks) return hash;
+    for (const blocks::Piece& piece : blocks->sequence.pieces)
+      hash = mix(hash, blocks->sequence.programs[piece.program]->hash());
+    return hash;
+  }
   // What a run allocates beyond its inputs.
-  int64_t working_bytes() const { return loaded ? loaded->working_bytes() : 0; }
+  int64_t working_bytes() const {
+    if (blocks) return blocks->working_bytes;
+    return loaded ? loaded->working_bytes() : 0;
+  }
 };
 
 struct Inputs {
   std::span<const pjrt::Buffer* const> buffers;
   // The positions of those that the program aliases, but must not consume.
   std::span<const int64_t> withheld;
+  // Told of each launch with a collective that is waited for before launch() returns, to give it a deadline.
+  std::function<void(const std::shared_ptr<pjrt::Event>&)> before_waiting_for_peers = nullptr;
 };
 
 class Executor {
@@ -50,7 +80,7 @@ class Executor {
   // It can take minutes. An ExecutableCache calls it on a thread of its own.
   virtual Executable compile(const std::shared_ptr<const Program>& program, const Options& options) = 0;
   // Whether launch() may wait before it returns. Otherwise it only queues the run.
-  virtual bool launch_waits(const Program& program) const = 0;
+  virtual bool launch_waits(const Executable& executable) const = 0;
   // `done` is null if nothing had to run.
   virtual pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                               std::span<const Type* const> output_types) = 0;
@@ -73,7 +103,7 @@ class ForwardingExecutor : public Executor {
   Executable compile(const std::shared_ptr<const Program>& program, const Options& options) override {
     return inner_->compile(program, options);
   }
-  bool launch_waits(const Program& program) const override { return inner_->launch_waits(program); }
+  bool launch_waits(const Executable& executable) const override { return inner_->launch_waits(executable); }
   pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                       std::span<const Type* const> output_types) override {
     return inner_->launch(executable, device, inputs, output_types);

@@ -58,6 +58,7 @@ PjrtExecutor::PjrtExecutor(const std::string& plugin_path, const pjrt::Options& 
 PjrtExecutor::~PjrtExecutor() = default;
 
 Executable PjrtExecutor::compile(const std::shared_ptr<const Program>& program, const Options& options) {
+  if (platform_ == Platform::cpu) services_.executables.keep_mappings_for(*program);
   const auto tuned = tuned_for(*program, platform_, options);
   const std::string stablehlo = to_stablehlo(*tuned);
   services_.dump.write(stablehlo);
@@ -83,8 +84,8 @@ Executable PjrtExecutor::compile(const std::shared_ptr<const Program>& program, 
 }
 
 // On the CPU plugin the peers are threads of this process, and the plugin may run the program before it returns.
-bool PjrtExecutor::launch_waits(const Program& program) const {
-  return platform_ == Platform::cpu && program.has_collective();
+bool PjrtExecutor::launch_waits(const Executable& executable) const {
+  return platform_ == Platform::cpu && executable.program->has_collective();
 }
 
 pjrt::Launch PjrtExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,

@@ -3,7 +3,7 @@
 #include "cache/slot.h"
 #include "exec/counts.h"
 #include "exec/dump.h"
-#include "exec/executor.h"
+#include "exec/executable_cache.h"
 
 namespace systolic::exec {
 
@@ -15,6 +15,7 @@ class PjrtExecutor final : public Executor {
     const cache::Cache& cache;
     Dump& dump;
     Counts& counts;
+    ExecutableCache& executables;
   };
 
   PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services);
@@ -22,7 +23,7 @@ class PjrtExecutor final : public Executor {
 
   Target target() const override { return {&client_, platform_}; }
   Executable compile(const std::shared_ptr<const Program>& program, const Options& options) override;
-  bool launch_waits(const Program& program) const override;
+  bool launch_waits(const Executable& executable) const override;
   pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                       std::span<const Type* const> output_types) override;
   bool can_allocate(int64_t bytes) override;

@@ -1,5 +1,8 @@
 #include "ir/program.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "base/hash.h"
 
 namespace systolic {
@@ -17,7 +20,8 @@ int64_t second_word(size_t rank, size_t attributes) { return static_cast<int64_t
 
 Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector<Alias> aliases)
     : aliases_(std::move(aliases)), size_(graph.nodes().size()), input_count_(graph.inputs().size()) {
-  words_.reserve(graph.nodes().size() * 8);
+  words_.reserve(size_ * 8);
+  serials_.reserve(size_);
   // Sizes and attributes get a cheap sum of their own, which the processor computes beside the wiring's hash.
   uint64_t details = 0;
   const auto add_details = [&](const Dims& words) {
@@ -32,6 +36,7 @@ Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector
       origins_.push_back(node->origin);
     }
     const bool is_input = graph.is_input(*node);
+    serials_.push_back(is_input ? 0 : node->serial + 1);
     const size_t functions = !is_input && node->extras ? node->extras->functions.size() : 0;
     const int64_t header = is_input ? first_word(Op::parameter, node->type.dtype, 0, 0)
                                     : first_word(node->op, node->type.dtype, functions, node->inputs.size());
@@ -64,6 +69,13 @@ uint64_t Program::hash() const {
   uint64_t sum = 0;
   for (const Alias& alias : aliases_) sum = sum * 0x100000001b3ULL + ((alias.input + 1) << 32 | alias.output);
   return mix(hash_, sum);
+}
+
+std::vector<int64_t> Program::recorded_order() const {
+  std::vector<int64_t> order(size_);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int64_t position) { return serials_[position]; });
+  return order;
 }
 
 std::vector<Type> Program::input_types() const {

@@ -47,6 +47,9 @@ class Program {
 
   std::vector<Instruction> instructions() const;
   size_t size() const { return size_; }
+  // The instructions' positions in the order in which their ops were recorded, inputs first. It is no part of the
+  // identity. The dataflow alone does not say where one layer's ops end.
+  std::vector<int64_t> recorded_order() const;
   // The instructions as they are stored, and their functions in order.
   std::span<const int64_t> words() const { return words_; }
   std::span<const std::shared_ptr<const Program>> functions() const { return functions_; }
@@ -71,6 +74,8 @@ class Program {
   std::vector<Alias> aliases_;
   // By instruction, up to the last that has one.
   std::vector<OriginRef> origins_;
+  // By instruction.
+  std::vector<uint64_t> serials_;
   size_t size_;
   size_t input_count_;
   // Of all but the aliases.

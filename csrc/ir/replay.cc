@@ -7,23 +7,21 @@ namespace systolic {
 
 Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks) {
   OriginScope origin;
-  std::vector<Values> results;
-  results.reserve(program.size());
+  const std::vector<Instruction> instructions = program.instructions();
+  std::vector<Values> results(program.size());
   size_t next_argument = 0;
-  for (const Instruction& instruction : program.instructions()) {
+  for (const int64_t position : program.recorded_order()) {
+    const Instruction& instruction = instructions[position];
     origin.enter(instruction.origin);
-    const Op op = instruction.op;
-    if (op == Op::parameter) {
-      results.push_back({arguments[next_argument++]});
-      continue;
+    if (instruction.op == Op::parameter) {
+      results[position] = {arguments[next_argument++]};
+    } else if (instruction.op == Op::result) {
+      results[position] = {hooks.on_node(results[instruction.inputs[0]][instruction.as<attributes::Result>().index])};
+    } else {
+      Values inputs;
+      for (const int64_t input : instruction.inputs) inputs.push_back(results[input][0]);
+      results[position] = copy_of(instruction, inputs, hooks);
     }
-    if (op == Op::result) {
-      results.push_back({hooks.on_node(results[instruction.inputs[0]][instruction.as<attributes::Result>().index])});
-      continue;
-    }
-    Values inputs;
-    for (const int64_t position : instruction.inputs) inputs.push_back(results[position][0]);
-    results.push_back(copy_of(instruction, inputs, hooks));
   }
   Values outputs;
   for (const int64_t position : program.outputs()) outputs.push_back(results[position][0]);

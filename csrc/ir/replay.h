@@ -13,7 +13,7 @@ struct ReplayHooks {
       [](Op, const std::shared_ptr<const Program>& function) { return function; };
 };
 
-// The program's outputs for these arguments. Calls are inlined.
+// The program's outputs for these arguments. Calls are inlined, and the recorded order is kept.
 Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks = {});
 
 // The results of one instruction on other inputs. It is no parameter and no result.

@@ -60,10 +60,12 @@ SYSTOLIC_DESTROY(PJRT_LoadedExecutable, executable)
 #undef SYSTOLIC_DESTROY
 
 bool Event::is_ready() const {
-  return PJRT_CALL(*handle_.get_deleter().plugin, PJRT_Event_IsReady, .event = handle_.get()).is_ready;
+  return PJRT_CALL(*handle_.get_deleter().plugin, PJRT_Event_IsReady, .event = handle_.get()).is_ready &&
+         std::ranges::all_of(earlier_, &Event::is_ready);
 }
 
-void Event::wait() const {
+void Event::wait(bool is_interruptible) const {
+  for (const auto& one : earlier_) one->wait(is_interruptible);
   const Plugin& plugin = *handle_.get_deleter().plugin;
   if (!is_ready()) {
     // PJRT's own wait has no timeout, so neither Ctrl-C nor a deadline could end it.
@@ -72,10 +74,13 @@ void Event::wait() const {
     PJRT_CALL(plugin, PJRT_Event_OnReady, .event = handle_.get(), .callback = ReadyCallback::call,
               .user_arg = callback.get());
     std::ignore = callback.release();
-    wait_until([&](std::chrono::milliseconds time) {
+    const auto ends_within = [&](std::chrono::milliseconds time) {
       check_deadlines();
       return ready.wait_for(time) == std::future_status::ready;
-    });
+    };
+    if (is_interruptible) wait_until(ends_within);
+    while (!is_interruptible && !ends_within(std::chrono::milliseconds(20))) {
+    }
   }
   PJRT_CALL(plugin, PJRT_Event_Await, .event = handle_.get());
 }

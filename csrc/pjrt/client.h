@@ -37,11 +37,15 @@ class Event {
  public:
   Event(const Plugin& plugin, PJRT_Event* raw) : handle_(raw, {&plugin}) {}
   bool is_ready() const;
-  // Raises what went wrong, if the work failed. It can be interrupted, like every wait of base/waiting.h.
-  void wait() const;
+  // Raises what went wrong, if the work failed. A deadline always ends it (deadlines.h), and by default so does
+  // whatever interrupts the waits of base/waiting.h.
+  void wait(bool is_interruptible = true) const;
+  // Makes it stand for that work too. Call it before the event is shared.
+  void include(std::vector<std::shared_ptr<Event>> earlier) { earlier_ = std::move(earlier); }
 
  private:
   Handle<PJRT_Event> handle_;
+  std::vector<std::shared_ptr<Event>> earlier_;
 };
 
 struct Device {

@@ -18,6 +18,8 @@ struct NewProgram {
   double seconds;
   bool is_padded;
   cuts::Reason reason;
+  // Whether it is a further block of the same work as the last one.
+  bool continues = false;
 };
 
 struct ProgramLaunch {

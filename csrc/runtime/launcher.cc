@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/waiting.h"
 #include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
 #include "runtime/runtime.h"
@@ -34,6 +35,7 @@ class Launcher::Run {
     while (true) {
       is_stale_ = false;
       work_.reset();
+      launcher_.wait_for_sequence(lock_);
       if (work_.emplace(job_.collect()).is_empty()) return;
       if (!find_schedule()) continue;
       if (!schedule_.pieces.empty()) {
@@ -204,7 +206,7 @@ class Launcher::Run {
     for (const Alias& alias : program_->aliases()) {
       if (can_donate(*work_->graph().inputs()[alias.input])) continue;
       withheld_.push_back(alias.input);
-      if (executable_->loaded) needed_bytes_ += types().inputs[alias.input]->bytes();
+      if (!executor_->target().is_dry) needed_bytes_ += types().inputs[alias.input]->bytes();
     }
     int64_t freed_bytes = 0;
     for (const DeviceStorage* storage : work_->overwritten()) {
@@ -223,7 +225,7 @@ class Launcher::Run {
 
   bool meet_peers() {
     if (!program_->has_collective() || !needs_agreement() || agreed_ == program_->hash()) return true;
-    without_lock([&] { agree_with_peers(*program_); });
+    without_lock([&] { agree_with_peers(*program_, executable_->fingerprint()); });
     agreed_ = program_->hash();
     return !is_stale_;
   }
@@ -242,6 +244,9 @@ class Launcher::Run {
     const std::vector<std::shared_ptr<const Taints>> taints = taints_of_outputs(*work_, outcome);
     Values outputs(work_->outputs().begin(), work_->outputs().end());
 
+    // Its end, with the Lock held, lets the other threads go on.
+    std::promise<void> sequence;
+    if (executable_->blocks) launcher_.sequence_ = sequence.get_future();
     pjrt::Launch launched = start();
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].is_computed()) continue;
@@ -263,10 +268,13 @@ class Launcher::Run {
   pjrt::Launch start() {
     pjrt::Launch launched;
     const auto execute = [&] {
-      launched = executor_->launch(*executable_, device_.memory().device, {buffers_, withheld_}, types().outputs);
-      if (program_->has_collective() && launched.done) set_peers_deadline(*program_, launched.done);
+      exec::Inputs inputs{buffers_, withheld_};
+      const auto set_deadline = [&](const std::shared_ptr<pjrt::Event>& done) { set_peers_deadline(*program_, done); };
+      if (program_->has_collective()) inputs.before_waiting_for_peers = set_deadline;
+      launched = executor_->launch(*executable_, device_.memory().device, inputs, types().outputs);
+      if (program_->has_collective() && launched.done) set_deadline(launched.done);
     };
-    const bool waits = executor_->launch_waits(*program_);
+    const bool waits = executor_->launch_waits(*executable_);
     // Without the Lock, nothing else keeps them.
     std::vector<std::pair<Value, std::shared_ptr<const Array>>> inputs;
     for (Node* input : waits ? work_->graph().inputs() : std::vector<Node*>{})
@@ -333,6 +341,11 @@ class Launcher::Run {
 };
 
 void Launcher::run(const Lock& lock, const Job& job) { Run(*this, lock, job).run(); }
+
+void Launcher::wait_for_sequence(const Lock& lock) {
+  while (sequence_.valid() && sequence_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    lock.while_released([sequence = sequence_] { wait_for(sequence, "waiting for another thread's launches"); });
+}
 
 bool Launcher::wait_until(const Lock& lock, size_t launches) {
   bool is_undisturbed = true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <unordered_map>
 
 #include "cuts/schedule.h"
@@ -43,7 +44,12 @@ class Launcher {
     size_t operator()(const NumberKey& key) const { return key.bits * 31 + static_cast<size_t>(key.dtype); }
   };
 
+  // A program with blocks is launched without the Lock, while its inputs are consumed and its outputs are still
+  // pending. No other work may be extracted meanwhile.
+  void wait_for_sequence(const Lock& lock);
+
   Device& device_;
+  std::shared_future<void> sequence_;
   // Oldest first. A launch stays until it is done, so that every waiter sees it.
   std::deque<std::shared_ptr<Outcome>> in_flight_;
   Lru<NumberKey, std::shared_ptr<pjrt::Buffer>, NumberHash> numbers_;

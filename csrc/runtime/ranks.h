@@ -27,7 +27,7 @@ const Rendezvous* exchange_rendezvous(const Rendezvous* next);
 // For a program with collectives. Raises outside a Rendezvous.
 bool needs_agreement();
 // Call it without the Lock.
-void agree_with_peers(const Program& program);
+void agree_with_peers(const Program& program, uint64_t fingerprint);
 // Gives the program's launch the Rendezvous's timeout.
 void set_peers_deadline(const Program& program, std::shared_ptr<pjrt::Event> done);
 

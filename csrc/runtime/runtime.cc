@@ -1,5 +1,6 @@
 #include "runtime/runtime.h"
 
+#include "exec/block_executor.h"
 #include "exec/dry_executor.h"
 #include "exec/pjrt_executor.h"
 #include "ir/elementwise.h"
@@ -16,9 +17,10 @@ void Runtime::start(const std::string& plugin_path, const pjrt::Options& client_
   const std::scoped_lock lock(mutex_);
   if (is_started_) return;
   real_executor_ = std::make_shared<exec::PjrtExecutor>(plugin_path, client_options,
-                                                        exec::PjrtExecutor::Services{cache, dump, counts});
+                                                        exec::PjrtExecutor::Services{cache, dump, counts, executables});
   if (!checked_topologies_.empty())
     real_executor_ = std::make_shared<exec::CompileCheck>(real_executor_, checked_topologies_);
+  real_executor_ = std::make_shared<exec::BlockExecutor>(real_executor_, executables);
   executor_ = real_executor_;
   for (const pjrt::Device& one : real_executor_->target().client->devices())
     devices_.emplace_back(*this, one, static_cast<int>(devices_.size()));
@@ -87,13 +89,22 @@ void Runtime::set_flags(const pjrt::Options& flags) {
            " refuses these options: ", error.what());
     }
   }
-  const std::scoped_lock lock(mutex_);
-  options_ = std::make_shared<const exec::Options>(flags, options()->lowers_for_tpu);
+  change_options([&](exec::Options& options) { options.flags = flags; });
 }
 
 void Runtime::set_lowers_for_tpu(bool on) {
+  change_options([&](exec::Options& options) { options.lowers_for_tpu = on || !checked_topologies_.empty(); });
+}
+
+void Runtime::set_shares_blocks(bool on) {
+  change_options([&](exec::Options& options) { options.shares_blocks = on; });
+}
+
+void Runtime::change_options(const std::function<void(exec::Options&)>& change) {
   const std::scoped_lock lock(mutex_);
-  options_ = std::make_shared<const exec::Options>(options()->flags, on || !checked_topologies_.empty());
+  exec::Options changed = *options();
+  change(changed);
+  options_ = std::make_shared<const exec::Options>(std::move(changed));
 }
 
 std::vector<std::shared_ptr<const exec::Executable>> Runtime::compile(const std::vector<Wanted>& programs) {
@@ -106,8 +117,10 @@ std::vector<std::shared_ptr<const exec::Executable>> Runtime::compile(const std:
   for (size_t i = 0; i < programs.size(); ++i) {
     const auto& [key, reason, is_padded] = programs[i];
     const exec::Executable& executable = *compiled.emplace_back(executable_for(key, requests[i].future));
-    if (requests[i].is_first)
-      events.report(NewProgram{key.program, executable.source, executable.seconds, is_padded, reason});
+    if (!requests[i].is_first) continue;
+    const auto fresh = executable.blocks ? executable.blocks->new_executables : std::vector{compiled.back()};
+    for (const auto& one : fresh)
+      events.report(NewProgram{one->program, one->source, one->seconds, is_padded, reason, one != fresh.front()});
   }
   return compiled;
 }

@@ -43,6 +43,7 @@ class Runtime {
   void set_flags(const pjrt::Options& flags);
   // Under a compile check, programs always take a TPU's forms.
   void set_lowers_for_tpu(bool on);
+  void set_shares_blocks(bool on);
 
   struct Wanted {
     exec::ExecutableCache::Key key;
@@ -63,6 +64,8 @@ class Runtime {
   Events events;
 
  private:
+  void change_options(const std::function<void(exec::Options&)>& change);
+
   void check_usable() const;
 
   // For changes to what follows.

@@ -29,6 +29,8 @@ class NewProgram(Event):
     seconds: float
     is_padded: bool
     reason: str
+    # Whether it is a further block of the same work as the last one.
+    continues: bool
 
 
 @dataclasses.dataclass(frozen=True)

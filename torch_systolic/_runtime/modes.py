@@ -34,6 +34,7 @@ class Precision(enum.Enum):
 _eager_mode = Setting(EagerMode.DEFER_AND_FUSE.value, lambda stack: _C.set_eager_mode(stack[-1]))
 _precision: Setting[int | None] = Setting(None, lambda stack: _C.override_precision(stack[-1]))
 _index_checks = Setting(True, lambda stack: _C.set_check_indices(stack[-1]))
+_shared_blocks = Setting(True, lambda stack: _C.set_shares_blocks(stack[-1]))
 _size_buckets = Setting(True, lambda stack: _C.set_size_buckets(stack[-1]))
 
 
@@ -43,6 +44,7 @@ def apply_environment() -> None:
     if environment.flag("TORCH_TPU_LAUNCH_BLOCKING", default=False):
         _eager_mode.set(EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING.value)
     _index_checks.set(environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
+    _shared_blocks.set(environment.flag("TORCH_TPU_SHARED_BLOCKS", default=True))
     _size_buckets.set(environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
 
 
@@ -88,6 +90,12 @@ def index_checks(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Turns the check of index values on or off. Unchecked, a bad index is clamped in a read and dropped in a write."""
     apply_environment()
     return _index_checks.block(enabled)
+
+
+def shared_blocks(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    """Turns on or off the compiling of repeated blocks once, for the programs that run inside a `with` block."""
+    apply_environment()
+    return _shared_blocks.block(enabled)
 
 
 def size_buckets(enabled: bool) -> contextlib.AbstractContextManager[None]:

@@ -19,6 +19,7 @@ from torch_systolic._runtime.modes import (
     index_checks,
     precision,
     set_eager_mode,
+    shared_blocks,
     size_buckets,
 )
 from torch_systolic.tpu import _random, amp, compiler, profiler
@@ -157,6 +158,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "shared_blocks",
     "size_buckets",
     "stats",
     "stream",

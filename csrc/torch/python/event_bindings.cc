@@ -20,7 +20,7 @@ struct ProgramHandle {
 struct ToPython {
   py::tuple operator()(const runtime::NewProgram& event) const {
     return py::make_tuple("NewProgram", ProgramHandle{event.program}, event.source, event.seconds, event.is_padded,
-                          cuts::name_of(event.reason));
+                          cuts::name_of(event.reason), event.continues);
   }
   py::tuple operator()(const runtime::ProgramLaunch& event) const {
     const auto [resident, arguments, results] = event.occupancy;

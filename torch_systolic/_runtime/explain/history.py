@@ -35,7 +35,8 @@ def note(event: NewProgram) -> None:
     """Call it for each new program, before anybody asks about that."""
     _latest.append(_Numbered(next(_numbers), event.program))
     # Padded programs get ever rarer, and op by op every line compiles for a long time.
-    if event.source == "compiler" and not event.is_padded and _C.eager_mode() == _DEFER_AND_FUSE and not _has_warned:
+    is_counted = event.source == "compiler" and not event.is_padded and not event.continues
+    if is_counted and _C.eager_mode() == _DEFER_AND_FUSE and not _has_warned:
         _count_compile(event)
 
 

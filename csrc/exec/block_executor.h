@@ -1,0 +1,27 @@
+#pragma once
+
+#include "exec/executable_cache.h"
+
+namespace systolic::exec {
+
+// Runs a program that repeats itself as a sequence of launches (passes/blocks/sequence.h). The pieces are compiled
+// side by side and kept in the cache on their own, so later programs share them.
+class BlockExecutor : public ForwardingExecutor {
+ public:
+  // The cache must outlive it.
+  BlockExecutor(std::shared_ptr<Executor> inner, ExecutableCache& cache)
+      : ForwardingExecutor(std::move(inner)), cache_(cache) {}
+
+  Executable compile(const std::shared_ptr<const Program>& program, const Options& options) override;
+  // A plugin queues only so many launches, and then waits for the first.
+  bool launch_waits(const Executable& executable) const override {
+    return executable.blocks || inner()->launch_waits(executable);
+  }
+  pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
+                      std::span<const Type* const> output_types) override;
+
+ private:
+  ExecutableCache& cache_;
+};
+
+}  // namespace systolic::exec
