@@ -9,6 +9,10 @@ namespace systolic::cuts {
 struct Limits {
   // Loops, in ops. Iterations shorter than this share a program, since a launch costs as much as dozens of ops.
   size_t shortest_window = 24;
+  // The same for a loop that updates nothing, whose count would otherwise be part of its program.
+  size_t shortest_period = 4;
+  // A few uses of one weight are common in a model, and cutting there would only keep its step from being fused.
+  size_t repeats_in_autograd = 6;
   size_t first_period_search = 512;
   // A window may hold this many, and more for each weight or cache that it uses.
   size_t longest_window = 4096;

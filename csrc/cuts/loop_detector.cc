@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 #include <utility>
 
 #include "base/hash.h"
@@ -38,26 +39,45 @@ void LoopDetector::touch(StorageUse& given, uint64_t use, bool lasting) {
     coming_.storage_born = storage.born;
   }
   if (storage.first_used < window_start_) {
-    storage.first_used = window_.now;
+    storage.first_used = storage.last_used = window_.now;
     storage.first_use = use;
+    storage.interval = 0;
     storage.is_state = lasting;
     if (lasting) ++state_count_;
     return;
   }
-  const bool comes_back = storage.is_state && use == storage.first_use && storage.written > storage.first_used;
+  if (!storage.is_state || use != storage.first_use) return;
+  if (const size_t interval = window_.now - std::exchange(storage.last_used, window_.now); interval != 0) {
+    storage.even_intervals = std::exchange(storage.interval, interval) == interval ? storage.even_intervals + 1 : 1;
+    if (storage.even_intervals >= 2 && interval > suggested_.period) suggested_ = {interval, storage.even_intervals};
+  }
+  const bool comes_back = storage.written > storage.first_used;
   // Two like updates in a row, late in a long step, are no loop.
   const bool spans_window = window_.now - storage.first_used >= storage.first_used - window_start_;
   if (comes_back && spans_window && anchor_ == 0) anchor_ = storage.id;
   if (comes_back && anchor_ == storage.id) window_.iteration_end = last_state_write_;
 }
 
-void LoopDetector::add_op(uint64_t op, size_t pending_storages, size_t weight) {
+void LoopDetector::announce(uint64_t op, OpKind kind) {
   coming_.op = op;
+  coming_.kind = kind;
+  if (kind == OpKind::forward && backward_end_) window_.backward_end = std::max(*backward_end_, last_state_write_);
+  if (!period_.empty()) follow_period();
+  if (window_.planned_length == 0 && suggested_.period != 0) try_suggestion();
+  if (window_.planned_length == 0) search_for_period();
+}
+
+void LoopDetector::add_op(size_t pending_storages, size_t weight) {
+  if (coming_.kind == OpKind::forward) backward_end_.reset();
+  if (coming_.kind == OpKind::final_backward) backward_end_ = window_.now;
+  if (coming_.kind != OpKind::plain) last_autograd_op_ = window_.now;
+  suggested_ = {};
   coming_.pending_storages = pending_storages;
   ops_.push_back(std::exchange(coming_, {}));
   window_.length = ops_.size();
   window_.weight += weight;
   window_.iteration_end.reset();
+  window_.backward_end.reset();
   ++window_.now;
 }
 
@@ -67,13 +87,16 @@ void LoopDetector::wrote(StorageUse& given) {
   if (storage.is_state && storage.first_used >= window_start_) last_state_write_ = window_.now;
 }
 
-void LoopDetector::restart() {
+void LoopDetector::restart(Reason reason) {
+  if (reason != Reason::loop_period) period_.clear();
   window_ = {.now = window_.now + 1};
   window_start_ = window_.now;
   ops_.clear();
   if (!foreign_.empty()) foreign_.clear();
   coming_ = {};
-  state_count_ = anchor_ = 0;
+  suggested_ = {};
+  backward_end_.reset();
+  state_count_ = anchor_ = refused_period_ = 0;
 }
 
 StorageUse& LoopDetector::own_view_of(StorageUse& storage) {
@@ -82,9 +105,40 @@ StorageUse& LoopDetector::own_view_of(StorageUse& storage) {
   return foreign_.try_emplace(id, StorageUse{.id = id}).first->second;
 }
 
-void LoopDetector::look_for_period() {
+void LoopDetector::follow_period() {
   const size_t size = ops_.size();
-  if (window_.planned_length != 0 || window_.weight < limits_.first_period_search || !std::has_single_bit(size)) return;
+  if (size < period_.size()) {
+    if (period_[size] == coming_.op) return;
+    // The loop is over. What follows it, such as a stack of its results, depends on its count, so it runs apart.
+    period_.clear();
+    if (window_.weight < limits_.shortest_window) return;
+  }
+  window_.planned_length = size;
+  window_.is_periodic = true;
+}
+
+void LoopDetector::try_suggestion() {
+  const auto [period, repeats] = suggested_;
+  if (anchor_ != 0 || (period == refused_period_ && window_.now < refused_at_ + period)) return;
+  const bool is_differentiated = last_autograd_op_ + period >= window_.now;
+  if (repeats < (is_differentiated ? limits_.repeats_in_autograd : 2) || 2 * period > ops_.size()) return;
+  if (period * window_.weight < limits_.shortest_period * ops_.size()) return;
+  const auto last = std::span(ops_).last(period);
+  const auto before = std::span(ops_).last(2 * period).first(period);
+  if (!std::ranges::equal(last, before, {}, &Entry::op, &Entry::op) || !reuses_storages(period)) {
+    refused_period_ = period;
+    refused_at_ = window_.now;
+    return;
+  }
+  period_.resize(period);
+  std::ranges::transform(last, period_.begin(), &Entry::op);
+  window_.planned_length = ops_.size();
+  window_.is_periodic = true;
+}
+
+void LoopDetector::search_for_period() {
+  const size_t size = ops_.size();
+  if (window_.weight < limits_.first_period_search || !std::has_single_bit(size)) return;
   const bool is_overgrown = window_.weight >= limits_.longest_window + limits_.ops_per_state * state_count_;
   const auto tail = repeating_tail(size, [&](size_t i) { return ops_[size - 1 - i].op; });
   if (!tail) {

@@ -2,11 +2,14 @@
 //
 // The cuts must fall at the same place in every iteration of a loop, or each would make a new program; and never
 // between a model's layers, which repeat just as iterations do. What tells the two apart is that an iteration goes
-// back to the same storages. Three rules look at the window, which is the ops recorded since work last ran:
+// back to the same storages. Four rules look at the window, which is the ops recorded since work last ran:
 //   1. An op comes back to a state (a weight, a cache) that has been updated since the same op first used it. The
 //      iteration ended with the last such update. This finds a training step as soon as the next one begins.
-//   2. Each time the window doubles, its ops are searched for a period in which they use the same storages again.
-//   3. A window that has outgrown a bound is cut in any case. The bound grows with the state that it uses.
+//   2. A forward pass follows a backward pass that freed its graph, as when gradients are accumulated. Within one
+//      program XLA would run the forward passes first, and hold the activations of them all.
+//   3. The ops repeat, and use the same storages again. A state that is used at even intervals suggests the period,
+//      and each time the window doubles it is searched for one. Later windows that replay that period are cut too.
+//   4. A window that has outgrown a bound is cut in any case. The bound grows with the state that it uses.
 #pragma once
 
 #include <unordered_map>
@@ -26,8 +29,15 @@ struct StorageUse {
   // The first use in the current window.
   OpIndex first_used = 0;
   uint64_t first_use = 0;
+  // The latest use of that kind, and how many in a row were `interval` apart.
+  OpIndex last_used = 0;
+  size_t interval = 0;
+  size_t even_intervals = 0;
   bool is_state = false;
 };
+
+// An op's place in autograd. A final backward pass frees its graph.
+enum class OpKind : uint8_t { plain, forward, backward, final_backward, collective };
 
 // It follows one thread. What other threads do with the same storages does not move its cuts.
 class LoopDetector {
@@ -41,10 +51,10 @@ class LoopDetector {
   // is on the device already, or is a parameter.
   void touch(StorageUse& storage, uint64_t use, bool lasting);
   // Brings the window up to date for the op whose storages were touched. Then either add_op() or restart() follows.
-  void look_for_period();
-  void add_op(uint64_t op, size_t pending_storages, size_t weight);
+  void announce(uint64_t op, OpKind kind);
+  void add_op(size_t pending_storages, size_t weight);
   void wrote(StorageUse& storage);
-  void restart();
+  void restart(Reason reason);
 
   Window& window() { return window_; }
 
@@ -55,9 +65,17 @@ class LoopDetector {
     uint64_t storage = 0;
     OpIndex storage_born = UINT64_MAX;
     size_t pending_storages = 0;
+    OpKind kind = OpKind::plain;
+  };
+  struct Suggestion {
+    size_t period = 0;
+    size_t repeats = 0;
   };
 
   StorageUse& own_view_of(StorageUse& storage);
+  void follow_period();
+  void try_suggestion();
+  void search_for_period();
   bool reuses_storages(size_t period) const;
 
   uint64_t id_;
@@ -73,6 +91,15 @@ class LoopDetector {
   OpIndex last_state_write_ = 0;
   // The first storage that rule 1 came back to. Only it may cut, so that the phase cannot drift.
   uint64_t anchor_ = 0;
+  std::optional<OpIndex> backward_end_;
+  OpIndex last_autograd_op_ = 0;
+  // From the coming op's storages.
+  Suggestion suggested_;
+  // Checking costs a period's length, so a period that failed waits that long.
+  size_t refused_period_ = 0;
+  OpIndex refused_at_ = 0;
+  // The ops of one iteration of the loop that is being followed.
+  std::vector<uint64_t> period_;
 };
 
 }  // namespace systolic::cuts

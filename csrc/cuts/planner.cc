@@ -11,6 +11,8 @@ std::optional<Cut> decide(const Window& window, Trigger trigger, const Limits& l
     case Trigger::op_begins:
       if (window.iteration_end && window.weight >= limits.shortest_window)
         return Cut{Reason::loop_state, *window.iteration_end};
+      if (window.backward_end && window.weight >= limits.shortest_window)
+        return Cut{Reason::loop_backward, *window.backward_end};
       return all_if(window.planned_length != 0 && window.length >= window.planned_length,
                     window.is_periodic ? Reason::loop_period : Reason::window_full);
     case Trigger::op_ends_in_eager_mode: return all(Reason::eager_mode);

@@ -23,6 +23,8 @@ struct Window {
 
   // What the LoopDetector has found. The coming op starts an iteration, and the last one ended with this op.
   std::optional<OpIndex> iteration_end;
+  // The coming op starts a forward pass, and the last backward pass, or the updates after it, ended with this op.
+  std::optional<OpIndex> backward_end;
   // The length at which the window should end, or 0.
   size_t planned_length = 0;
   bool is_periodic = false;

@@ -19,8 +19,9 @@ enum class Reason : uint8_t {
   poll,
   uploads,
   eager_mode,
-  // The three rules of loop_detector.h.
+  // The four rules of loop_detector.h.
   loop_state,
+  loop_backward,
   loop_period,
   window_full,
   // Activation checkpointing began a block.
@@ -50,6 +51,7 @@ inline std::string_view name_of(Reason reason) {
     case Reason::uploads: return "uploads";
     case Reason::eager_mode: return "eager mode";
     case Reason::loop_state: return "loop: state";
+    case Reason::loop_backward: return "loop: backward";
     case Reason::loop_period: return "loop: period";
     case Reason::window_full: return "window full";
     case Reason::recomputation: return "recomputation";

@@ -2,6 +2,7 @@
 
 #include "ir/attributes.h"
 #include "ir/elementwise.h"
+#include "ir/structure.h"
 
 namespace systolic {
 namespace {
@@ -58,6 +59,30 @@ Values for_loop(int64_t count, const Values& state, const std::function<Values(c
       });
   counted.pop_back();
   return counted;
+}
+
+Values scan(const Values& carried, const Values& sequences, bool is_reversed, const Body& step) {
+  const int64_t count = sequences.at(0).size(0);
+  std::vector<Type> types = types_of(carried);
+  for (const Value& sequence : sequences) {
+    const Dims& shape = sequence.shape();
+    types.push_back({sequence.dtype(), Dims(std::span(shape).subspan(1))});
+  }
+  const Function once = trace(types, step);
+  Values state = carried;
+  for (const Type& type : std::span(once.result_types).subspan(carried.size())) {
+    state.push_back(zeros({type.dtype, Dims{count} + type.shape}));
+  }
+  return for_loop(count, state, [&](const Value& i, const Values& now) {
+    const Value position = is_reversed ? (count - 1) - i : i;
+    Values arguments(now.begin(), now.begin() + std::ssize(carried));
+    for (const Value& sequence : sequences) arguments.push_back(squeeze(dynamic_slice_axis(sequence, 0, position, 1), 0));
+    Values next = call(once, arguments);
+    for (size_t j = carried.size(); j < next.size(); ++j) {
+      next[j] = dynamic_update_axis(now[j], unsqueeze(next[j], 0), 0, position);
+    }
+    return next;
+  });
 }
 
 Values branch(const Value& index, const std::vector<Function>& branches, const Values& arguments) {

@@ -11,6 +11,10 @@ Values while_loop(const Values& state, const Function& condition, const Function
 // The same for i = 0 .. count - 1, an int32 scalar.
 Values for_loop(int64_t count, const Values& state, const std::function<Values(const Value& i, const Values&)>& body);
 
+// Runs `step` on the carried values and one slice of each of `sequences`, along their first axis. It gives the next
+// carried values, then outputs. The result is the last carried values, then each output stacked in the slices' order.
+Values scan(const Values& carried, const Values& sequences, bool is_reversed, const Body& step);
+
 // Runs just one of the branches, which take `arguments` and agree on their result types. An index that is out of
 // range picks the last.
 Values branch(const Value& index, const std::vector<Function>& branches, const Values& arguments);

@@ -36,14 +36,14 @@ void PendingWork::begin_op(const Lock& lock, const Operation& op) {
       const bool is_computed = storage->contents().defined() && storage->contents().is_computed();
       detector_.touch(storage->use_, mix(op.id, manner), is_parameter || is_computed);
     }
-    detector_.look_for_period();
+    detector_.announce(op.id, op.kind);
     const std::optional<cuts::Cut> cut = cuts::decide(detector_.window(), Trigger::op_begins, device_.runtime().limits);
     if (!cut) break;
     run(lock, *cut, {});
     raise_failure();
   }
   for (const Use& use : op.uses) adopt(*use.storage);
-  detector_.add_op(op.id, storages_.size(), op.weight);
+  detector_.add_op(storages_.size(), op.weight);
   note_kind(op.kind);
 }
 
@@ -53,7 +53,7 @@ void PendingWork::note_kind(OpKind kind) {
         has_forward_ && steps_.back().backward_start == UINT64_MAX && !steps_.back().has_updated_weights;
     if (!goes_on) steps_.push_back({next_serial()});
     has_forward_ = true;
-  } else if (kind == OpKind::backward && !steps_.empty()) {
+  } else if ((kind == OpKind::backward || kind == OpKind::final_backward) && !steps_.empty()) {
     steps_.back().backward_start = std::min(steps_.back().backward_start, next_serial());
   }
   has_collectives_ |= kind == OpKind::collective;
@@ -121,7 +121,7 @@ void PendingWork::report_from_outside(const Lock& lock, Trigger trigger) {
 
 void PendingWork::run(const Lock& lock, const cuts::Cut& cut, const Value& wanted) {
   TraceScope::refuse_host_read();
-  detector_.restart();
+  detector_.restart(cut.reason);
   has_collectives_ = false;
   std::vector<TrainingStep> steps = std::exchange(steps_, {});
   if (!steps.empty() && !steps.back().has_updated_weights) steps_ = {steps.back()};

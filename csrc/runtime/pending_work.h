@@ -17,7 +17,7 @@ struct Use {
   bool is_parameter;
 };
 
-enum class OpKind : uint8_t { plain, forward, backward, collective };
+using cuts::OpKind;
 
 struct Operation {
   uint64_t id;

@@ -21,15 +21,16 @@ class Player {
 
   StorageUse& storage() { return storages_.emplace_back(detector_.new_storage()); }
 
-  void play(uint64_t op, StorageUse* state = nullptr, bool writes = false) {
+  void play(uint64_t op, StorageUse* state = nullptr, bool writes = false, OpKind kind = OpKind::plain) {
     while (true) {
       if (state != nullptr) detector_.touch(*state, op, true);
-      detector_.look_for_period();
-      if (!decide(detector_.window(), Trigger::op_begins, kLimits)) break;
+      detector_.announce(op, kind);
+      const std::optional<Cut> cut = decide(detector_.window(), Trigger::op_begins, kLimits);
+      if (!cut) break;
       cuts.push_back(played_);
-      detector_.restart();
+      detector_.restart(cut->reason);
     }
-    detector_.add_op(op, 0, 1);
+    detector_.add_op(0, 1);
     if (writes) detector_.wrote(*state);
     ++played_;
   }
@@ -73,15 +74,37 @@ BOOST_AUTO_TEST_CASE(a_deep_model_is_not_cut_between_its_layers) {
   BOOST_TEST(player.cuts.empty());
 }
 
-BOOST_AUTO_TEST_CASE(a_loop_that_updates_nothing_is_cut_at_one_phase) {
+BOOST_AUTO_TEST_CASE(a_loop_that_updates_nothing_is_cut_at_each_period) {
   Player player;
   std::vector<StorageUse*> layers = weights(player, 7);
   for (int batch = 0; batch < 500; ++batch) {
     player.play(9);
     forward(player, layers);
   }
-  BOOST_TEST_REQUIRE(player.cuts.size() > 5);
-  for (const size_t cut : player.cuts) BOOST_TEST(cut % 15 == 0);
+  BOOST_TEST_REQUIRE(player.cuts.size() == 498U);
+  for (size_t i = 0; i < player.cuts.size(); ++i) BOOST_TEST(player.cuts[i] == 31 + 15 * i);
+}
+
+BOOST_AUTO_TEST_CASE(layers_that_share_a_mask_are_no_loop) {
+  Player player;
+  StorageUse& mask = player.storage();
+  for (StorageUse* weight : weights(player, 100)) {
+    forward(player, {weight, weight});
+    player.play(5, &mask);
+  }
+  BOOST_TEST(player.cuts.empty());
+}
+
+BOOST_AUTO_TEST_CASE(accumulation_is_cut_after_each_backward_pass_that_frees_its_graph) {
+  for (const OpKind backward : {OpKind::backward, OpKind::final_backward}) {
+    Player player;
+    const auto layers = weights(player, 20);
+    for (int micro_batch = 0; micro_batch < 3; ++micro_batch) {
+      for (StorageUse* weight : layers) player.play(1, weight, false, OpKind::forward);
+      for (StorageUse* weight : layers) player.play(2, weight, false, backward);
+    }
+    BOOST_TEST(player.cuts == (backward == OpKind::backward ? std::vector<size_t>{} : std::vector<size_t>{40, 80}));
+  }
 }
 
 BOOST_AUTO_TEST_CASE(work_that_never_repeats_is_cut_at_a_bound) {

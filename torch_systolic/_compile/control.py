@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch_systolic import _C
 from torch_systolic._compile import checkpointing
 from torch_systolic._compile.routine import Function, GraphRunner, Op
+from torch_systolic._kernels import scan
 
 
 def inlined(module: GraphModule) -> GraphRunner:
@@ -45,8 +46,13 @@ def _while_loop(condition: GraphModule, body: GraphModule, carried: Sequence[Any
     return _C.traced_while(with_verdict(carried), lambda now: with_verdict(inlined(body)([*now[1:], *fixed])))[1:]
 
 
+def _scan(step: GraphModule, carried: Sequence[Any], sequences: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    return scan.traced(lambda *arguments: inlined(step)(list(arguments)), carried, sequences, fixed)
+
+
 WHILE_TRACING: dict[Any, Function] = {
     **checkpointing.SUBSTITUTES,
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.while_loop: _while_loop,
+    torch.ops.higher_order.scan: _scan,
 }

@@ -35,7 +35,7 @@ def register() -> None:
         return
 
     # These import the glue.
-    from torch_systolic import _patches, tpu
+    from torch_systolic import _kernels, _patches, tpu
     from torch_systolic._compile import routing
     from torch_systolic._registration import process_group, serialization
     from torch_systolic._runtime import events, startup
@@ -48,6 +48,7 @@ def register() -> None:
     events.install(history.note)
     serialization.install()
     routing.install()
+    _kernels.install()
     process_group.install()
     _patches.install()
 

@@ -37,10 +37,11 @@ Dims pooled_shape(const Type& x, const Dims& output_size, int64_t spatial) {
   return with_last(x.shape, output_size);
 }
 
-// The length of the bins along each axis that they divide evenly, and 1 along the others.
-Dims even_lengths(const Dims& input, const Dims& output) {
+// The length of each axis that is pooled to one bin, and 1 for the others. Bins that merely happen to divide an axis
+// get no program of their own, so that sizes which change can share a padded one.
+Dims whole_lengths(const Dims& input, const Dims& output) {
   Dims lengths;
-  for (size_t i = 0; i < input.size(); ++i) lengths.push_back(input[i] % output[i] == 0 ? input[i] / output[i] : 1);
+  for (size_t i = 0; i < input.size(); ++i) lengths.push_back(output[i] == 1 ? input[i] : 1);
   return lengths;
 }
 
@@ -48,7 +49,7 @@ template <int64_t spatial>
 Value adaptive_avg_pool(const Value& x, const Dims& output_size) {
   const Dims shape = pooled_shape(x.type(), output_size, spatial);
   if (product(shape) == 0) return zeros({x.dtype(), shape});
-  const Dims lengths = even_lengths(x.shape(), shape);
+  const Dims lengths = whole_lengths(x.shape(), shape);
   Value y = sum_runs(widen(x), lengths) / product(lengths);
   for (const int64_t axis : range(x.rank() - spatial, x.rank())) {
     if (y.size(axis) != shape[axis]) y = resample(y, axis, Bins(y.size(axis), shape[axis]).averaging(y.dtype()));
@@ -64,12 +65,12 @@ Value adaptive_avg_pool_backward(const Value& grad, const Type& x) {
   check(grad.rank() == x.rank() && grad.rank() > spatial, "the gradient ", grad, " does not suit the input ", x);
   check_gradient(grad, {x.dtype, pooled_shape(x, grad.shape().last(spatial), spatial)});
   if (grad.numel() == 0) return zeros(x);
-  const Dims lengths = even_lengths(x.shape, grad.shape());
+  const Dims lengths = whole_lengths(x.shape, grad.shape());
   Value g = widen(grad) / product(lengths);
   for (const int64_t axis : range(x.rank() - spatial, x.rank())) {
     const int64_t from = x.shape[axis];
     const int64_t to = grad.size(axis);
-    if (from % to != 0) g = resample_backward(g, axis, Bins(from, to).averaging(g.dtype()), from);
+    if (to != 1 && to != from) g = resample_backward(g, axis, Bins(from, to).averaging(g.dtype()), from);
   }
   return repeat_each(g.to(x.dtype), lengths);
 }
@@ -96,7 +97,7 @@ std::pair<Value, Value> adaptive_max_pool(const Value& x, const Dims& output_siz
   return separable_max(x, spatial, [&](const Value& y, int64_t axis) {
     const int64_t from = y.size(axis);
     const int64_t to = shape[axis];
-    return from % to == 0 ? reshape(y, y.shape().with(axis, to).inserted(axis + 1, from / to))
+    return to == 1 || to == from ? reshape(y, y.shape().with(axis, to).inserted(axis + 1, from / to))
                           : take(y, Bins(from, to).members, axis);
   });
 }

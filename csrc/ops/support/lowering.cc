@@ -17,6 +17,8 @@ const std::vector<Registration>& registrations() { return registry(); }
 
 void Lowering::add(std::string_view names, const std::function<void(Call&)>& run, Strides strides, Checks checks,
                    size_t arity) {
+  const Registration whole{std::string(names), run, strides, checks, arity};
+  if (whole.is_own()) return registry().push_back(whole);
   for (const std::string_view name : words_of(names))
     registry().push_back({std::string(name), run, strides, checks, arity});
 }

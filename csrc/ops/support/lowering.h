@@ -7,6 +7,7 @@
 // ("fill_.Scalar", "arange.start_out"); the results are then written to the tensors that the schema returns.
 // arguments.h lists the parameter types. ATen checks the arguments of its structured ops before their lowerings run,
 // except in the out= form; every other op checks its own.
+// An op that PyTorch lacks is named by its schema, "name(Tensor x) -> Tensor", and becomes torch.ops.systolic.name.
 #pragma once
 
 #include <functional>
@@ -47,6 +48,8 @@ struct Registration {
   Checks checks;
   // How many of the schema's arguments it takes.
   size_t arity;
+
+  bool is_own() const { return name.find('(') != std::string::npos; }
 };
 
 const std::vector<Registration>& registrations();

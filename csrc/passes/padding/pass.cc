@@ -113,10 +113,11 @@ class Pass {
   Pass(const SizedProgram& sized, Geometry& geometry) : sized_(sized), geometry_(geometry) {}
 
   Outcome run() {
-    values_.reserve(sized_.steps.size());
-    for (const Step& step : sized_.steps) {
+    values_.resize(sized_.steps.size());
+    for (const uint32_t position : outer_steps()) {
+      const Step& step = sized_.steps[position];
       try {
-        values_.push_back(pad(step));
+        values_[position] = pad(position);
       } catch (const Unpaddable&) {
         return {nullptr, step.source};
       } catch (const Error&) {
@@ -133,6 +134,55 @@ class Pass {
   }
 
  private:
+  // In recorded order, which the padded program needs as much as the exact one to be split into blocks.
+  std::vector<uint32_t> outer_steps() const {
+    const std::vector<int64_t> order = sized_.source.recorded_order();
+    std::vector<size_t> ranks(order.size());
+    for (size_t i = 0; i < order.size(); ++i) ranks[order[i]] = i;
+    std::vector<uint32_t> positions;
+    for (uint32_t i = 0; i < sized_.steps.size(); ++i) {
+      if (sized_.steps[i].depth == 0) positions.push_back(i);
+    }
+    std::ranges::stable_sort(positions, {}, [&](uint32_t i) { return ranks[sized_.steps[i].source]; });
+    return positions;
+  }
+
+  bool have_same_sizes(std::span<const uint32_t> a, std::span<const uint32_t> b) const {
+    return std::ranges::equal(
+        a, b, [&](uint32_t i, uint32_t j) { return std::ranges::equal(sized_.steps[i].shape, sized_.steps[j].shape); });
+  }
+
+  Function pad_region(const Region& region, const Values& arguments, uint32_t depth) {
+    return trace(types_of(arguments), [&](const Values& parameters) {
+      for (size_t i = 0; i < parameters.size(); ++i) values_[region.parameters[i]] = parameters[i];
+      for (uint32_t i = region.begin; i < region.end; ++i) {
+        const Step& step = sized_.steps[i];
+        if (step.depth == depth && step.instruction.op != Op::parameter) values_[i] = pad(i);
+      }
+      Values results;
+      for (const uint32_t output : region.outputs) results.push_back(values_[output]);
+      return results;
+    });
+  }
+
+  // Arrays go in and out as they are laid out, holes and all. A trip count is a constant that varies, like any other.
+  Results pad_control(const Step& step) {
+    const bool is_loop = step.instruction.op == Op::while_loop;
+    const auto given = std::span<const uint32_t>(step.inputs).subspan(is_loop ? 0 : 1, arity_of(step.instruction));
+    Values arguments;
+    for (const uint32_t input : given) arguments.push_back(values_[input]);
+    std::vector<Function> functions;
+    for (const Region& region : step.regions) {
+      expect(have_same_sizes(region.parameters, given));
+      expect(is_loop || have_same_sizes(region.outputs, step.regions[0].outputs));
+      functions.push_back(pad_region(region, arguments, step.depth + 1));
+    }
+    origin_.enter(step.instruction.origin);
+    if (!is_loop) return {branch(values_[step.inputs[0]], functions, arguments)};
+    expect(have_same_sizes(step.regions[1].outputs, given));
+    return {while_loop(arguments, functions[0], functions[1])};
+  }
+
   std::shared_ptr<const PaddedProgram> finish(const Values& outputs) const {
     const std::vector<Node*> roots = nodes_of(outputs);
     const Graph graph(roots, nodes_of(parameters_));
@@ -149,8 +199,13 @@ class Pass {
     return padded;
   }
 
-  Value pad(const Step& step) {
+  Value pad(uint32_t position) {
+    const Step& step = sized_.steps[position];
     const Op op = step.instruction.op;
+    if (has_regions(op)) {
+      results_[position] = pad_control(step);
+      return {};
+    }
     origin_.enter(step.instruction.origin);
     inputs_.clear();
     for (const uint32_t input : step.inputs) inputs_.push_back({values_[input], sized_.steps[input].shape});
@@ -161,7 +216,7 @@ class Pass {
                                     : parameter;
     }
     if (has_many_results(op)) {
-      results_[values_.size()] = pad_step_with_many_results(site);
+      results_[position] = pad_step_with_many_results(site);
       return {};
     }
     Value value =

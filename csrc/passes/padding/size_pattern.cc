@@ -22,7 +22,7 @@ Dims with_longer_scan(const Instruction& instruction, int64_t axis, int64_t size
 SizePattern::SizePattern(const std::shared_ptr<const Program>& program, const SizedProgram& sized)
     : symbol_count_(sized.symbols.size()) {
   size_t next_step = 0;
-  main_ = find_holes(program, sized, next_step, false);
+  main_ = find_holes(program, sized, next_step, program->input_count());
   const auto product_of = [](Sizes sizes) {
     Product product{1, {}};
     for (const Size& size : sizes)
@@ -47,7 +47,7 @@ SizePattern::SizePattern(const std::shared_ptr<const Program>& program, const Si
 }
 
 SizePattern::Function SizePattern::find_holes(const std::shared_ptr<const Program>& program, const SizedProgram& sized,
-                                              size_t& next_step, bool is_called) {
+                                              size_t& next_step, size_t declared) {
   Function pattern{program};
   const auto add = [&](const int64_t& word, uint32_t symbol, int64_t offset = 0) {
     pattern.holes.push_back({static_cast<uint32_t>(&word - program->words().data()), symbol, offset});
@@ -61,15 +61,18 @@ SizePattern::Function SizePattern::find_holes(const std::shared_ptr<const Progra
     }
   };
   const std::vector<Instruction> instructions = program->instructions();
+  size_t parameters = 0;
   for (const Instruction& instruction : instructions) {
     const Op op = instruction.op;
     const std::span<const int64_t> own = without_result_types(op, instruction.attributes);
     add_implied(instruction.attributes.first(instruction.attributes.size() - own.size()));
     for (const auto& function : instruction.functions) {
-      pattern.functions.push_back(op == Op::call ? find_holes(function, sized, next_step, true) : Function{function});
+      const size_t arity = has_regions(op) ? arity_of(instruction) : 0;
+      const bool has_steps = op == Op::call || has_regions(op);
+      pattern.functions.push_back(has_steps ? find_holes(function, sized, next_step, arity) : Function{function});
     }
     // Inlining has left these without a step.
-    if (op == Op::call || (op == Op::parameter && is_called) ||
+    if (op == Op::call || (op == Op::parameter && parameters++ >= declared) ||
         (op == Op::result && instructions[instruction.inputs[0]].op == Op::call)) {
       add_implied(instruction.sizes);
       continue;
@@ -105,7 +108,8 @@ bool SizePattern::match(const Function& pattern, const Program& program, Found& 
   }
   if (!std::ranges::equal(words.subspan(position), model.subspan(position))) return false;
   return std::ranges::equal(pattern.functions, program.functions(), [&](const Function& inner, const auto& function) {
-    return inner.holes.empty() ? inner.model == function || *inner.model == *function : match(inner, *function, found);
+    const bool is_fixed = inner.holes.empty() && inner.functions.empty();
+    return is_fixed ? inner.model == function || *inner.model == *function : match(inner, *function, found);
   });
 }
 

@@ -28,15 +28,16 @@ class SizePattern {
     std::shared_ptr<const Program> model;
     // By position.
     std::vector<Hole> holes;
-    // One for each of its functions. Only those that it calls have holes.
+    // One for each of its functions. Those of sorts and reductions have no holes.
     std::vector<Function> functions;
   };
   // A constant, and the symbols that it is multiplied by.
   using Product = std::pair<int64_t, std::multiset<uint32_t>>;
   using Found = std::vector<std::optional<int64_t>>;
 
+  // Only the first `declared` parameters have steps.
   static Function find_holes(const std::shared_ptr<const Program>& program, const SizedProgram& sized,
-                             size_t& next_step, bool is_called);
+                             size_t& next_step, size_t declared);
   static bool match(const Function& pattern, const Program& program, Found& found);
 
   Function main_;

@@ -1,6 +1,7 @@
 #include "passes/padding/sized_program.h"
 
 #include <map>
+#include <utility>
 
 #include "base/hash.h"
 #include "ir/attributes.h"
@@ -10,33 +11,64 @@ namespace {
 
 using Positions = std::vector<uint32_t>;
 
-// Appends the program's steps and returns those of its outputs. A called program has `arguments` and a `caller`.
-Positions inline_into(std::vector<Step>& steps, const Program& program, std::span<const uint32_t> arguments,
-                      std::optional<size_t> caller) {
-  Positions positions;
-  positions.reserve(program.size());
-  std::map<size_t, Positions> call_results;
-  size_t next_argument = 0;
-  for (Instruction& instruction : program.instructions()) {
-    const size_t source = caller.value_or(positions.size());
-    SmallVector<uint32_t, 3> inputs;
-    for (const int64_t input : instruction.inputs) inputs.push_back(positions[input]);
-    if (instruction.op == Op::parameter && caller) {
-      positions.push_back(arguments[next_argument++]);
-    } else if (instruction.op == Op::call) {
-      call_results[positions.size()] = inline_into(steps, *instruction.functions[0], inputs, source);
-      positions.push_back(0);
-    } else if (instruction.op == Op::result && call_results.contains(instruction.inputs[0])) {
-      positions.push_back(call_results[instruction.inputs[0]][instruction.as<attributes::Result>().index]);
-    } else {
-      positions.push_back(static_cast<uint32_t>(steps.size()));
-      steps.push_back({std::move(instruction), std::move(inputs), source});
+class Inliner {
+ public:
+  explicit Inliner(std::vector<Step>& steps) : steps_(steps) {}
+
+  // Appends the program's steps and returns those of its outputs. Its inputs are `declared` parameters, which become
+  // steps and are noted in `parameters`, and then the `given` steps.
+  Positions add(const Program& program, size_t declared, std::span<const uint32_t> given, Positions& parameters) {
+    Positions positions;
+    positions.reserve(program.size());
+    std::map<size_t, Positions> call_results;
+    size_t next_input = 0;
+    const bool is_main = std::exchange(is_first_, false);
+    for (Instruction& instruction : program.instructions()) {
+      if (is_main) source_ = positions.size();
+      SmallVector<uint32_t, 3> inputs;
+      for (const int64_t input : instruction.inputs) inputs.push_back(positions[input]);
+      const Op op = instruction.op;
+      if (op == Op::parameter && next_input++ >= declared) {
+        positions.push_back(given[next_input - 1 - declared]);
+      } else if (op == Op::call) {
+        call_results[positions.size()] = add(*instruction.functions[0], 0, inputs, parameters);
+        positions.push_back(0);
+      } else if (op == Op::result && call_results.contains(instruction.inputs[0])) {
+        positions.push_back(call_results[instruction.inputs[0]][instruction.as<attributes::Result>().index]);
+      } else {
+        std::vector<Region> regions = has_regions(op) ? add_regions(instruction, inputs) : std::vector<Region>{};
+        positions.push_back(next());
+        if (op == Op::parameter) parameters.push_back(next());
+        steps_.push_back({std::move(instruction), std::move(inputs), source_, depth_, std::move(regions)});
+      }
     }
+    Positions outputs;
+    for (const int64_t output : program.outputs()) outputs.push_back(positions[output]);
+    return outputs;
   }
-  Positions outputs;
-  for (const int64_t output : program.outputs()) outputs.push_back(positions[output]);
-  return outputs;
-}
+
+ private:
+  uint32_t next() const { return static_cast<uint32_t>(steps_.size()); }
+
+  std::vector<Region> add_regions(const Instruction& instruction, std::span<const uint32_t> inputs) {
+    std::vector<Region> regions;
+    std::span<const uint32_t> captures = inputs.subspan(instruction.as<attributes::Control>().operand_count);
+    ++depth_;
+    for (const auto& function : instruction.functions) {
+      Region& region = regions.emplace_back(next());
+      region.outputs = add(*function, arity_of(instruction), captures, region.parameters);
+      region.end = next();
+      captures = captures.subspan(function->input_count() - arity_of(instruction));
+    }
+    --depth_;
+    return regions;
+  }
+
+  std::vector<Step>& steps_;
+  bool is_first_ = true;
+  size_t source_ = 0;
+  uint32_t depth_ = 0;
+};
 
 bool has_sizes_as_attributes(const Instruction& instruction) {
   return instruction.op == Op::slice || instruction.op == Op::pad ||
@@ -51,9 +83,14 @@ bool has_only_axes_as_attributes(Op op) {
 
 }  // namespace
 
-SizedProgram::SizedProgram(const Program& program) {
+size_t arity_of(const Instruction& instruction) {
+  return instruction.as<attributes::Control>().operand_count - (instruction.op == Op::branch ? 1 : 0);
+}
+
+SizedProgram::SizedProgram(const Program& program) : source(program) {
   steps.reserve(program.size());
-  outputs = inline_into(steps, program, {}, std::nullopt);
+  Positions parameters;
+  outputs = Inliner(steps).add(program, program.input_count(), {}, parameters);
   size_t count = 0;
   for (const Step& step : steps) {
     const Instruction& one = step.instruction;

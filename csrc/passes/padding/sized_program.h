@@ -32,6 +32,18 @@ struct Symbol {
 // By number. Entry 0 stands for none.
 using Symbols = std::vector<Symbol>;
 
+// The steps of one function of a loop or a branch. They come before that op's own step, and use outer steps directly.
+struct Region {
+  uint32_t begin;
+  uint32_t end;
+  std::vector<uint32_t> parameters;
+  std::vector<uint32_t> outputs;
+};
+
+inline bool has_regions(Op op) { return op == Op::while_loop || op == Op::branch; }
+// How many parameters each of its functions has before its captures.
+size_t arity_of(const Instruction& instruction);
+
 // An instruction of a program whose calls have been inlined.
 struct Step {
   Instruction instruction;
@@ -39,6 +51,9 @@ struct Step {
   SmallVector<uint32_t, 3> inputs;
   // The position, in the program, of the instruction that it is or that called it.
   size_t source;
+  // How many regions it lies in.
+  uint32_t depth = 0;
+  std::vector<Region> regions = {};
   Sizes shape = {};
   // The attributes of a scalar constant, a slice or a pad.
   Sizes attributes = {};
@@ -56,6 +71,7 @@ struct SizedProgram {
   SizedProgram(const SizedProgram&) = delete;
   SizedProgram& operator=(const SizedProgram&) = delete;
 
+  const Program& source;
   std::vector<Step> steps;
   std::vector<uint32_t> outputs;
   // What the steps' spans point into.

@@ -1,6 +1,7 @@
 #include "torch/device/tensors.h"
 
 #include <ATen/EmptyTensor.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
 
@@ -148,8 +149,9 @@ void clear_if_abandoned(const at::TensorBase& tensor) {
 void Uses::begin_op(const runtime::Lock& lock, runtime::Device& tpu, uint64_t op, bool may_be_forward,
                     size_t weight) const {
   using enum runtime::OpKind;
-  const bool is_forward = may_be_forward && requires_grad_;
-  tpu.pending().begin_op(lock, {op, uses_, is_in_backward_pass() ? backward : is_forward ? forward : plain, weight});
+  runtime::OpKind kind = may_be_forward && requires_grad_ ? forward : plain;
+  if (is_in_backward_pass()) kind = torch::autograd::get_current_graph_task_keep_graph() ? backward : final_backward;
+  tpu.pending().begin_op(lock, {op, uses_, kind, weight});
 }
 
 void Uses::add(const at::TensorBase& tensor) {

@@ -127,11 +127,23 @@ class Binder {
   std::set<std::string> served_;
 };
 
+void define(torch::Library& library, const ops::Registration& lowering) {
+  const std::string name = lowering.name.substr(0, lowering.name.find('('));
+  library.def(lowering.name.c_str());
+  const OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(("systolic::" + name).c_str(), "");
+  auto kernel = std::make_unique<LoweringKernel>(Binding(lowering, op.schema(), false), std::nullopt);
+  library.impl(name.c_str(),
+               torch::dispatch(DispatchKey::PrivateUse1, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+}
+
 }  // namespace
 
 void register_lowerings(torch::Library& aten) {
   Binder binder(aten);
-  for (const ops::Registration& lowering : ops::registrations()) binder.bind(lowering);
+  // Never destroyed, as `aten` is not.
+  static auto& own = *new torch::Library(torch::Library::FRAGMENT, "systolic", std::nullopt, __FILE__, __LINE__);
+  for (const ops::Registration& lowering : ops::registrations())
+    lowering.is_own() ? define(own, lowering) : binder.bind(lowering);
 }
 
 const std::vector<std::string>& lowered_ops() { return lowered; }

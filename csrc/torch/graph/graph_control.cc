@@ -2,11 +2,13 @@
 
 #include "ir/control.h"
 #include "ir/elementwise.h"
+#include "ir/reduce.h"
 #include "ir/structure.h"
 #include "ops/random/random_stream.h"
 #include "runtime/trace_scope.h"
 #include "torch/device/device.h"
 #include "torch/device/generator.h"
+#include "torch/device/strides.h"
 
 namespace systolic::glue {
 namespace {
@@ -36,6 +38,17 @@ Tensors run_in(Region& region, const TensorFunction& body, const Tensors& argume
 Tensors all_dense_like(runtime::Device& tpu, const Tensors& models) {
   Tensors tensors;
   for (const at::TensorBase& model : models) tensors.push_back(dense_like(tpu, model));
+  return tensors;
+}
+
+Tensors new_tensors(runtime::Device& tpu, const Values& values) {
+  Tensors tensors;
+  for (const Value& value : values) {
+    const Dims strides = strides_in_order(value.shape(), range(value.rank()));
+    tensors.push_back(new_tensor(tpu, scalar_type_of(value.dtype()), array_ref(value.shape()), array_ref(strides)));
+  }
+  const Lock lock;
+  write_all(tensors, values);
   return tensors;
 }
 
@@ -108,6 +121,33 @@ Tensors traced_while(const Tensors& state, const TensorFunction& body) {
   write_all(results, last);
   tpu.pending().add_checks(checks_among(last, specs_of(turn->checks)));
   return results;
+}
+
+Tensors traced_scan(const Tensors& carried, const Tensors& sequences, const TensorFunction& step) {
+  runtime::Device& tpu = tpu_of(sequences.at(0).device());
+  std::vector<Type> types;
+  for (const at::TensorBase& tensor : carried) types.push_back(type_of(tensor));
+  for (const at::TensorBase& tensor : sequences) {
+    check(tensor.size(0) > 0, "the sequences are empty");
+    types.push_back({type_of(tensor).dtype, type_of(tensor).shape.from(1)});
+  }
+  const Guarded<Region> turn = make_guarded<Region>(types);
+  const Tensors stand_ins = new_tensors(tpu, turn->tracer.parameters());
+  const uint64_t draws = draws_so_far();
+  const size_t count = run_in(*turn, step, stand_ins).size();
+  check(draws_so_far() == draws, "every turn of a loop on the device would make the same draws");
+
+  const Guarded<Values> results = make_guarded<Values>();
+  {
+    const Lock lock;
+    for (const auto& one : turn->checks) turn->results.push_back(one->worst_offset);
+    const Function once = turn->tracer.finish(turn->results);
+    *results = scan(read_all(carried), read_all(sequences), false, [&](const Values& now) { return call(once, now); });
+    for (Value& offsets : std::span(*results).subspan(count)) offsets = reduce(Combiner::max, offsets, {0});
+    tpu.pending().add_checks(checks_among(*results, specs_of(turn->checks)));
+    results->resize(count);
+  }
+  return new_tensors(tpu, *results);
 }
 
 // Whole storages go through, so that each result can be the very same view.

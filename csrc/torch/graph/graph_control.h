@@ -11,6 +11,10 @@ Tensors traced_cond(const at::TensorBase& predicate, const TensorFunction& if_tr
 // The first of `state` is a bool scalar that says whether to run `body` (again).
 Tensors traced_while(const Tensors& state, const TensorFunction& body);
 
+// `step` takes the carried tensors and one slice of each sequence, and gives the next carried tensors and any outputs.
+// The result is the last carried tensors, then each output stacked.
+Tensors traced_scan(const Tensors& carried, const Tensors& sequences, const TensorFunction& step);
+
 // The same tensors, but XLA neither starts work on one before all are ready nor shares work between the two sides.
 Tensors behind_barrier(const Tensors& tensors);
 

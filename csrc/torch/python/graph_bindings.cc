@@ -147,6 +147,9 @@ const Bindings graphs{[](py::module_& module) {
   module.def("traced_while", [](const py::list& state, const py::function& body) {
     return wrapped(traced_while(tensors_among(state), of_tensors(body)));
   });
+  module.def("traced_scan", [](const py::list& carried, const py::list& sequences, const py::function& step) {
+    return wrapped(traced_scan(tensors_among(carried), tensors_among(sequences), of_tensors(step)));
+  });
   module.def("behind_barrier", [](const py::args& tensors) { return wrapped(behind_barrier(tensors_among(tensors))); });
   module.def("next_draw", [](c10::Device device) { return wrapped(next_draw(tpu_of(device))); });
   module.def("redraw", [](const at::Tensor& place, const py::function& body) {
