@@ -23,7 +23,7 @@ def _at_least(minimum: int) -> Callable[[str], int]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    everything = [*workloads.TRAINING, *workloads.DECODING]
+    everything = [*workloads.TRAINING, workloads.FINE_TUNING, *workloads.DECODING]
 
     timing = commands.add_parser("wall", help=wall.__doc__)
     timing.add_argument("--workloads", nargs="+", choices=everything, default=everything)

@@ -23,6 +23,8 @@ def prepare(workload: str, engine: str) -> Step:
         import torch_xla  # noqa: F401  (it registers the device)
     if workload in workloads.DECODING:
         return workloads.generation(workload, device, _BACKENDS.get(engine))
+    if workload == workloads.FINE_TUNING:
+        return workloads.fine_tune(device)
     task = workloads.TRAINING[workload]()
     if engine == "jax":
         from benchmarks.jax_step import JaxStep

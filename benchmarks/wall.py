@@ -14,13 +14,16 @@ _WARM_UP_STEPS = 3
 _TURN_SECONDS = 0.3
 # For the last engine's threads to stop spinning.
 _PAUSE_SECONDS = 0.05
+# Two last places of a loss near 12.
+_BFLOAT16_ERROR = 0.125
 _TRAINING_ONLY = ("jax", "tpu-one-graph", "torch_xla", "tpu-compile-step", "inductor")
 
 
 def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[dict[str, Any]]:
     decodes = workload in workloads.DECODING
     left_out = _TRAINING_ONLY if decodes else ("tpu-one-graph",) if workload in workloads.BEYOND_ONE_GRAPH else ()
-    names = [name for name in engine_names if name not in left_out]
+    is_narrow = workload == workloads.FINE_TUNING
+    names = [name for name in engine_names if name not in left_out and (name in ("cpu", "tpu") or not is_narrow)]
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(workload, name)) for name in names}
         first = {name: [workers[name].ask("step") for _ in range(1 if decodes else _WARM_UP_STEPS)] for name in names}
@@ -43,7 +46,7 @@ def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[
             "ratio": round(median / statistics.median(times[names[0]]), 2),
             "first steps s": round(sum(step["seconds"] for step in first[name]), 1),
             "peak MB": later[name][-1]["peak_mb"],
-            "agrees": _agree(first[name][-1]["result"], expected[name]),
+            "agrees": _agree(first[name][-1]["result"], expected[name], _BFLOAT16_ERROR if is_narrow else 1e-3),
         }
 
 
@@ -61,5 +64,5 @@ def _turn(worker: Worker) -> list[dict[str, Any]]:
     return steps
 
 
-def _agree(result: float | list[int], expected: Any) -> bool:
-    return math.isclose(result, expected, abs_tol=1e-3) if isinstance(result, float) else bool(result == expected)
+def _agree(result: float | list[int], expected: Any, tolerance: float) -> bool:
+    return math.isclose(result, expected, abs_tol=tolerance) if isinstance(result, float) else bool(result == expected)

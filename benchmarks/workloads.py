@@ -3,6 +3,7 @@
 The peers' environments import this too, so it uses nothing of this project's.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three most important ideas in computer architecture are"
 NEW_TOKENS = 32
+RAGGED_LENGTHS = (50, 61, 43, 57, 47, 54, 40, 59, 45)
 LEARNING_RATE = 1e-4
 # torch.optim.AdamW's defaults, for the steps that spell it out.
 BETAS = (0.9, 0.999)
@@ -71,6 +73,30 @@ def qwen3() -> Task:
     return _qwen(4, 256, 768, 4, 64, (8, 128), vocab_size=4096)
 
 
+def qwen3_deep() -> Task:
+    return _qwen(32, 128, 384, 4, 32, (2, 128), vocab_size=4096)
+
+
+def fine_tune(device: str) -> Callable[[], float]:
+    """LoRA on the chat model in bfloat16. Each step has another length, and they come round in a fixed order."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.bfloat16)
+    model: Any = get_peft_model(base, LoraConfig(r=8)).to(device).train()
+    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=LEARNING_RATE)
+    batches = itertools.cycle([torch.randint(base.config.vocab_size, (1, length)) for length in RAGGED_LENGTHS])
+
+    def step() -> float:
+        loss = language_loss(model, next(batches).to(device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    return step
+
+
 def qwen3_full() -> Task:
     """Qwen3-0.6B in bfloat16 at 2,048 tokens. It is only ever priced, never run."""
     task = _qwen(28, 1024, 3072, 16, 128, (1, 2048), vocab_size=151_936, tie_word_embeddings=True)
@@ -87,9 +113,16 @@ def resnet18() -> Task:
     return Task(model, batch, lambda net, images, labels: F.cross_entropy(net(pixel_values=images).logits, labels))
 
 
-TRAINING: dict[str, Callable[[], Task]] = {"mlp": mlp, "gpt2": gpt2, "qwen3": qwen3, "resnet18": resnet18}
+TRAINING: dict[str, Callable[[], Task]] = {
+    "mlp": mlp,
+    "gpt2": gpt2,
+    "qwen3": qwen3,
+    "resnet18": resnet18,
+    "qwen3-deep": qwen3_deep,
+}
 # torch.func refuses running statistics.
 BEYOND_ONE_GRAPH = ("resnet18",)
+FINE_TUNING = "fine-tune"
 DECODING = ("decode-static", "decode")
 
 

@@ -30,6 +30,17 @@ struct Limits {
   // Less steady work than this compiles about as fast as the two small programs would.
   int64_t least_steady_weight = 128;
 
+  // Glue: so many wirings among the latest programs that have the same kinds of op, and at least `least_glue` ops.
+  // Fewer do if the operands of a concatenation vary in number, which variants of one model seldom make them.
+  size_t wirings_of_glue = 8;
+  size_t wirings_of_ragged_glue = 3;
+  size_t programs_in_trend = 12;
+  size_t least_glue = 48;
+  // A program that recurs this often among those is compiled whole.
+  int64_t repeats_of_steady = 3;
+  size_t largest_glue_piece = 16;
+  size_t glue_launches_ahead = 16;
+
   // Padding. Below this, a size is rounded up all the way: TPUs work on tiles of 128, and a short prompt should not
   // pass through three buckets.
   int64_t least_capacity = 64;

@@ -33,6 +33,7 @@ enum class Reason : uint8_t {
   exit,
   // The rest are parts of a cut, or follow from one.
   changing_sizes,
+  changing_ops,
   unpaddable_op,
   retry,
   repack,
@@ -59,6 +60,7 @@ inline std::string_view name_of(Reason reason) {
     case Reason::block_edge: return "block edge";
     case Reason::exit: return "exit";
     case Reason::changing_sizes: return "changing sizes";
+    case Reason::changing_ops: return "changing ops";
     case Reason::unpaddable_op: return "unpaddable op";
     case Reason::retry: return "retry";
     case Reason::repack: return "repack";

@@ -20,10 +20,18 @@ std::vector<Piece> pieces_around(const Program& program, size_t obstacle) {
 }  // namespace
 
 Schedule split(const std::shared_ptr<const Program>& program, Freedom freedom, History& history, const Limits& limits) {
+  if (freedom.is_glue) {
+    Limits always_padded = limits;
+    always_padded.most_unlike_layers = 0;
+    always_padded.repeats_for_exact = INT32_MAX;
+    return split(program, {freedom.may_cut, freedom.may_pad}, history, always_padded);
+  }
   // Each rank would decide from its own history, but all must launch the same program.
   if (program->has_collective()) return {};
   std::optional<Padding> padding = freedom.may_pad ? history.buckets.pad_as_before(program, limits) : std::nullopt;
   if (!padding && freedom.may_cut) {
+    if (std::vector<Piece> pieces = history.glue.find(*program, limits); !pieces.empty())
+      return {std::move(pieces), Reason::changing_ops};
     if (std::vector<Piece> pieces = history.stages.find(program, limits); !pieces.empty()) return {std::move(pieces)};
   }
   if (!padding) padding = freedom.may_pad ? history.buckets.pad(program, limits) : Padding{};

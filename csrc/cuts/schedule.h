@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuts/buckets.h"
+#include "cuts/glue.h"
 #include "cuts/reason.h"
 #include "cuts/stages.h"
 
@@ -9,6 +10,7 @@ namespace systolic::cuts {
 
 // What one device's earlier programs have shown. Sizes that differ between two devices have not changed on either.
 struct History {
+  GlueFinder glue;
   StageFinder stages;
   BucketPolicy buckets;
 };
@@ -16,6 +18,8 @@ struct History {
 struct Freedom {
   bool may_cut;
   bool may_pad;
+  // A piece of glue has any size, so one that recurs is no sign of a fixed one.
+  bool is_glue = false;
 };
 
 struct Schedule {

@@ -73,6 +73,7 @@ Executable PjrtExecutor::compile(const std::shared_ptr<const Program>& program, 
   pjrt::release_spare_blocks();
   Executable executable{program, client_.compile(stablehlo, serialized), "compiler"};
   slot.store(*executable.loaded);
+  pjrt::release_spare_blocks();
   // The compiler has freed hundreds of megabytes in its threads' heaps, which no other thread would use again.
   if (stablehlo.size() > kLargeProgramBytes) malloc_trim(0);
   executable.seconds = seconds();

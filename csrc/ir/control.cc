@@ -76,7 +76,8 @@ Values scan(const Values& carried, const Values& sequences, bool is_reversed, co
   return for_loop(count, state, [&](const Value& i, const Values& now) {
     const Value position = is_reversed ? (count - 1) - i : i;
     Values arguments(now.begin(), now.begin() + std::ssize(carried));
-    for (const Value& sequence : sequences) arguments.push_back(squeeze(dynamic_slice_axis(sequence, 0, position, 1), 0));
+    for (const Value& sequence : sequences)
+      arguments.push_back(squeeze(dynamic_slice_axis(sequence, 0, position, 1), 0));
     Values next = call(once, arguments);
     for (size_t j = carried.size(); j < next.size(); ++j) {
       next[j] = dynamic_update_axis(now[j], unsqueeze(next[j], 0), 0, position);

@@ -5,7 +5,8 @@
 
 namespace systolic {
 
-Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks) {
+Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks,
+              const std::function<Value(int64_t, const Value&)>& at_position) {
   OriginScope origin;
   const std::vector<Instruction> instructions = program.instructions();
   std::vector<Values> results(program.size());
@@ -22,6 +23,8 @@ Values replay(const Program& program, const Values& arguments, const ReplayHooks
       for (const int64_t input : instruction.inputs) inputs.push_back(results[input][0]);
       results[position] = copy_of(instruction, inputs, hooks);
     }
+    if (at_position && !has_many_results(instruction.op))
+      results[position][0] = at_position(position, results[position][0]);
   }
   Values outputs;
   for (const int64_t position : program.outputs()) outputs.push_back(results[position][0]);

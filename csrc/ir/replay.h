@@ -14,7 +14,9 @@ struct ReplayHooks {
 };
 
 // The program's outputs for these arguments. Calls are inlined, and the recorded order is kept.
-Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks = {});
+// `at_position` may replace the value of each of the program's own instructions, for a pass that has analysed them.
+Values replay(const Program& program, const Values& arguments, const ReplayHooks& hooks = {},
+              const std::function<Value(int64_t position, const Value&)>& at_position = nullptr);
 
 // The results of one instruction on other inputs. It is no parameter and no result.
 Values copy_of(const Instruction& instruction, const Values& inputs, const ReplayHooks& hooks = {});

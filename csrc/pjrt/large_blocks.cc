@@ -6,31 +6,44 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <deque>
+#include <list>
+#include <map>
 #include <mutex>
 
 namespace systolic::pjrt {
 namespace {
 
-// Smaller blocks come from malloc's own heap, whose pages stay mapped.
-constexpr size_t kLeastBytes = size_t{16} << 20;
+// Smaller blocks are few enough bytes that malloc keeps their pages.
+constexpr size_t kLeastKeptBytes = size_t{64} << 10;
+constexpr size_t kLeastHugeBytes = size_t{16} << 20;
+// What XLA asks of its arrays.
+constexpr size_t kAlignment = 64;
 constexpr size_t kMostSpareBytes = size_t{1} << 30;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 struct Spares {
   std::mutex mutex;
-  std::deque<void*> oldest_first;
+  std::list<void*> oldest_first;
+  using BySize = std::multimap<size_t, std::list<void*>::iterator>;
+  BySize by_size;
   size_t bytes = 0;
 
-  void* take(const std::deque<void*>::iterator& which) {
-    void* block = *which;
-    bytes -= malloc_usable_size(block);
-    oldest_first.erase(which);
+  void keep(void* block, size_t size) {
+    by_size.emplace(size, oldest_first.insert(oldest_first.end(), block));
+    bytes += size;
+  }
+
+  void* take(BySize::iterator which) {
+    void* block = *which->second;
+    bytes -= which->first;
+    oldest_first.erase(which->second);
+    by_size.erase(which);
     return block;
   }
 
+  // Of blocks of one size, the oldest comes first.
   void shrink_to(size_t limit) {
-    while (bytes > limit) std::free(take(oldest_first.begin()));
+    while (bytes > limit) std::free(take(by_size.lower_bound(malloc_usable_size(oldest_first.front()))));
   }
 };
 
@@ -48,11 +61,10 @@ void* take_spare(size_t bytes) {
   const auto lock = try_lock();
   if (!lock) return nullptr;
   Spares& all = spares();
-  const auto fit = std::ranges::find_if(all.oldest_first, [&](void* block) {
-    const size_t size = malloc_usable_size(block);
-    return bytes <= size && size - bytes <= bytes / 4;
-  });
-  if (fit != all.oldest_first.end()) return all.take(fit);
+  const auto fit = all.by_size.lower_bound(bytes);
+  // The newest of its size may still be in the processor's cache.
+  if (fit != all.by_size.end() && fit->first - bytes <= bytes / 4)
+    return all.take(std::prev(all.by_size.upper_bound(fit->first)));
   all.shrink_to(all.bytes - std::min(all.bytes, bytes));
   return nullptr;
 }
@@ -60,28 +72,28 @@ void* take_spare(size_t bytes) {
 }  // namespace
 
 int allocate_block(void** block, size_t alignment, size_t bytes) {
-  if (bytes < kLeastBytes || alignment > kHugePage) return posix_memalign(block, alignment, bytes);
+  if (bytes < kLeastKeptBytes || alignment > kAlignment) return posix_memalign(block, alignment, bytes);
   *block = take_spare(bytes);
   if (*block != nullptr) return 0;
+  if (bytes < kLeastHugeBytes) return posix_memalign(block, kAlignment, bytes);
   const int status = posix_memalign(block, kHugePage, bytes);
   if (status == 0) madvise(*block, bytes, MADV_HUGEPAGE);
   return status;
 }
 
 void free_block(void* block) {
-  const size_t bytes = reinterpret_cast<uintptr_t>(block) % kHugePage == 0 ? malloc_usable_size(block) : 0;
-  if (bytes < kLeastBytes || bytes > kMostSpareBytes) return std::free(block);
+  const size_t bytes = reinterpret_cast<uintptr_t>(block) % kAlignment == 0 ? malloc_usable_size(block) : 0;
+  if (bytes < kLeastKeptBytes || bytes > kMostSpareBytes) return std::free(block);
   const auto lock = try_lock();
   if (!lock) return std::free(block);
   spares().shrink_to(kMostSpareBytes - bytes);
-  spares().oldest_first.push_back(block);
-  spares().bytes += bytes;
+  spares().keep(block, bytes);
 }
 
 bool can_allocate(size_t bytes) {
-  if (bytes < kLeastBytes) return true;
+  if (bytes < kLeastHugeBytes) return true;
   // Untouched pages cost nothing, and Linux applies the same limits as it will to the real request.
-  const auto is_granted = [size = bytes + kLeastBytes] {
+  const auto is_granted = [size = bytes + kLeastHugeBytes] {
     void* probe = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return probe != MAP_FAILED && munmap(probe, size) == 0;
   };

@@ -1,8 +1,8 @@
 // Memory for the CPU plugin's large arrays.
 //
 // The plugin allocates a program's scratch memory anew at each launch, and malloc gives large blocks straight back to
-// Linux, so a training step would spend a quarter of its time having pages mapped and zeroed. Here such blocks get huge
-// pages, and a freed one is kept for the next request of about its size.
+// Linux, so a training step would spend a quarter of its time having pages mapped and zeroed. Here a freed block is
+// kept for the next request of about its size, and the largest get huge pages.
 #pragma once
 
 #include <cstddef>

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/waiting.h"
+#include "ir/attributes.h"
+#include "ir/structure.h"
 #include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
 #include "runtime/runtime.h"
@@ -73,7 +75,8 @@ class Launcher::Run {
     executable_ = nullptr;
     future_ = runtime_.executables.find(key_of(exact));
     if (future_) return true;
-    const cuts::Freedom freedom{job_.may_cut, runtime_.settings.size_buckets};
+    const cuts::Freedom freedom{job_.may_cut, runtime_.settings.size_buckets,
+                                job_.reason == cuts::Reason::changing_ops};
     return without_lock([&] {
       const std::scoped_lock lock(launcher_.history_mutex_);
       schedule_ = cuts::split(scheduled_, freedom, launcher_.history_, runtime_.limits);
@@ -89,10 +92,35 @@ class Launcher::Run {
     work_.reset();
     scheduled_ = nullptr;
     for (Values& roots : pieces) {
+      if (schedule_.reason_for_pieces == cuts::Reason::changing_ops) {
+        run_glue(std::exchange(roots[0], {}));
+        continue;
+      }
       const auto collect = [&] { return Batch{roots, job_.collect().storages}; };
       launcher_.run(lock_, {collect, schedule_.reason_for_pieces, job_.work, /*may_cut=*/false});
       roots.clear();
     }
+  }
+
+  void run_glue(const Value& root) {
+    const auto compute = [&](const Value& value) {
+      launcher_.run(lock_, {[&] { return Batch{{value}}; }, cuts::Reason::changing_ops, job_.work, /*may_cut=*/false});
+      launcher_.wait_until(lock_, runtime_.limits.glue_launches_ahead);
+    };
+    Node& node = *root.node();
+    if (node.op != Op::concatenate || node.inputs.size() < cuts::kLeastOperandsWritten || node.checks)
+      return compute(root);
+    const int64_t axis = root.as<attributes::Axis>().axis;
+    Values operands;
+    for (Node* operand : node.inputs) operands.emplace_back(operand);
+    Value joined = zeros(root.type());
+    int64_t start = 0;
+    for (const Value& operand : operands) {
+      joined = dynamic_update_axis(joined, operand, axis, input(Number(start), DType::s32));
+      compute(joined);
+      start += operand.size(axis);
+    }
+    if (!root.is_computed()) become_buffer(node, joined.node()->array);
   }
 
   std::shared_ptr<const Program> with_aliases(const std::shared_ptr<const padding::PaddedProgram>& padded) {

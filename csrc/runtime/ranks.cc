@@ -35,7 +35,9 @@ bool needs_agreement() {
   return current->agree != nullptr;
 }
 
-void agree_with_peers(const Program& program, uint64_t fingerprint) { current->agree(fingerprint, summary_of(program)); }
+void agree_with_peers(const Program& program, uint64_t fingerprint) {
+  current->agree(fingerprint, summary_of(program));
+}
 
 void set_peers_deadline(const Program& program, std::shared_ptr<pjrt::Event> done) {
   const std::string contents = current->agree ? text(" (", summary_of(program), ")") : "";

@@ -124,7 +124,10 @@ BOOST_AUTO_TEST_CASE(another_thread_on_the_same_weights_moves_no_cut) {
     for (StorageUse* weight : layers) trainer.play(3, weight, true);
   }
   BOOST_TEST(trainer.cuts == (std::vector<size_t>{150, 300}));
-  BOOST_TEST(owner.cuts.empty());
+  Player alone;
+  const auto own_layers = weights(alone, 50);
+  for (int step = 0; step < 3; ++step) forward(alone, own_layers);
+  BOOST_TEST(owner.cuts == alone.cuts);
 }
 
 BOOST_AUTO_TEST_SUITE_END()
@@ -141,7 +144,9 @@ BOOST_AUTO_TEST_CASE(the_planner_follows_its_table) {
       {{.now = 31, .weight = 30, .iteration_end = 28}, Trigger::op_begins, Cut{Reason::loop_state, 28}},
       {{.now = 9, .length = 7, .planned_length = 8}, Trigger::op_begins, {}},
       {{.now = 9, .length = 8, .planned_length = 8}, Trigger::op_begins, Cut{Reason::window_full, 9}},
-      {{.now = 9, .length = 8, .planned_length = 8, .is_periodic = true}, Trigger::op_begins, Cut{Reason::loop_period, 9}},
+      {{.now = 9, .length = 8, .planned_length = 8, .is_periodic = true},
+       Trigger::op_begins,
+       Cut{Reason::loop_period, 9}},
       {{.uploaded_bytes = kLimits.most_uploaded_bytes}, Trigger::upload, {}},
       {{.uploaded_bytes = kLimits.most_uploaded_bytes + 1}, Trigger::upload, Cut{Reason::uploads, 1}},
       {{}, Trigger::read_of_pending, Cut{Reason::read, 1}},
@@ -186,7 +191,8 @@ BOOST_AUTO_TEST_CASE(sizes_that_keep_changing_share_one_padded_program_in_each_b
 BOOST_AUTO_TEST_CASE(sizes_that_settle_get_their_own_program) {
   History history;
   const auto is_padded = [&](int64_t length) {
-    return split(sequence_program(3, length), {.may_cut = true, .may_pad = true}, history, kLimits).padding.padded != nullptr;
+    return split(sequence_program(3, length), {.may_cut = true, .may_pad = true}, history, kLimits).padding.padded !=
+           nullptr;
   };
   for (const int64_t length : {10, 11, 13}) is_padded(length);
   for (int64_t repeat = 0; repeat < kLimits.repeats_for_exact; ++repeat) BOOST_TEST(is_padded(20));

@@ -38,7 +38,9 @@ inline TestDevice& shared_device() {
   return *one;
 }
 
-inline Value on_device(const std::vector<int32_t>& numbers, const Dims& shape) { return shared_device().upload(numbers, shape); }
+inline Value on_device(const std::vector<int32_t>& numbers, const Dims& shape) {
+  return shared_device().upload(numbers, shape);
+}
 
 inline std::vector<int32_t> on_host(const Value& value) { return shared_device().read(value); }
 

@@ -48,7 +48,7 @@ BOOST_FIXTURE_TEST_CASE(spares_are_bounded_and_can_be_released, NoSpares) {
 }
 
 BOOST_FIXTURE_TEST_CASE(small_blocks_are_not_kept, NoSpares) {
-  for (void* block : {allocate(1), std::malloc(8), static_cast<void*>(nullptr)}) free_block(block);
+  for (void* block : {std::aligned_alloc(64, 4096), std::malloc(8), static_cast<void*>(nullptr)}) free_block(block);
   BOOST_TEST(spare_block_bytes() == 0);
 }
 

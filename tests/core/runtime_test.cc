@@ -88,7 +88,8 @@ BOOST_AUTO_TEST_CASE(a_program_with_no_memory_leaves_the_last_values) {
   Pair weight(device(), upload({1, 2}, {2}));
   weight.set_contents(weight.contents() + sum(iota({1000, 2}, 0), {0}));
   executor->has_memory = false;
-  BOOST_CHECK_EXCEPTION(device().synchronize(), Error, [](const Error& error) { return error.kind() == ErrorKind::out_of_memory; });
+  BOOST_CHECK_EXCEPTION(device().synchronize(), Error,
+                        [](const Error& error) { return error.kind() == ErrorKind::out_of_memory; });
   BOOST_TEST(read(weight.contents()) == (std::vector{1, 2}));
 }
 
@@ -125,7 +126,9 @@ BOOST_AUTO_TEST_CASE(the_host_finds_the_integers_that_the_device_does) {
       [](const Value& x) { return reshape(x, {x.size(1), x.size(0)}); },
       [](const Value& x) { return slice_axis(pad_axis(x, -100, 1, 2, 1), 1, 1, x.size(1) + 3, 2); },
       [](const Value& x) { return concatenate({x, reverse(x, {1})}, 0); },
-      [](const Value& x) { return dynamic_update_axis(x, dynamic_slice_axis(x, 0, input(99, DType::s32), 1), 0, input(1, DType::s32)); },
+      [](const Value& x) {
+        return dynamic_update_axis(x, dynamic_slice_axis(x, 0, input(99, DType::s32), 1), 0, input(1, DType::s32));
+      },
   };
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the same cases every run.
   for (int round = 0; round < 30; ++round) {

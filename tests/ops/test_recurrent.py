@@ -58,15 +58,15 @@ def test_a_gradient_penalty_matches_the_cpu(kind):
     torch.testing.assert_close(penalty("tpu", *arguments), penalty("cpu", *arguments))
 
 
-def test_a_thousand_steps_are_the_program_that_ten_are():
-    def lines(steps):
+def test_a_thousand_steps_compile_the_cells_that_ten_do():
+    def cells(steps):
         layer = nn.LSTM(6, 7).to("tpu")
         with torch.tpu.size_buckets(False), dumped_programs() as programs:
             layer(torch.randn(steps, 2, 6).to("tpu"))[0].sum().backward()
             torch.tpu.synchronize()
-        return sum(program.count("\n") for program in programs)
+        return sum(program.count("stablehlo.tanh") for program in programs)
 
-    assert 0 < lines(1000) <= 1.1 * lines(10)
+    assert 0 < cells(1000) == cells(10) < 10
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

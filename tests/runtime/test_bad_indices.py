@@ -48,7 +48,11 @@ WAYS = {
 def test_one_from_the_host_raises_at_its_own_line(table, way):
     ids = way(sent(0, 1, 2, 99))
     with counted() if way is WAYS["as it is"] else contextlib.nullcontext({"executions": 0}) as counts:
-        for op in (lambda: table[ids], lambda: F.embedding(ids, table[:, None]), lambda: table.index_fill_(0, ids.long(), 7)):
+        for op in (
+            lambda: table[ids],
+            lambda: F.embedding(ids, table[:, None]),
+            lambda: table.index_fill_(0, ids.long(), 7),
+        ):
             with pytest.raises(IndexError, match="99 is out of bounds"):
                 op()
     assert counts["executions"] == 0
@@ -75,7 +79,12 @@ def test_so_does_one_in_a_compiled_graph(table):
 
 def test_a_computed_one_raises_at_every_read_of_what_it_spoiled(table):
     spoiled, sound = table[computed(7)], table[computed(2)]
-    for read in (spoiled.tolist, (spoiled * 2).tolist, lambda: (spoiled + 1).tolist(), lambda: in_thread(spoiled.tolist)):
+    for read in (
+        spoiled.tolist,
+        (spoiled * 2).tolist,
+        lambda: (spoiled + 1).tolist(),
+        lambda: in_thread(spoiled.tolist),
+    ):
         with pytest.raises(IndexError, match="7 is out of bounds"):
             read()
     assert sound.tolist() == in_thread(sound.tolist) == [2]

@@ -54,4 +54,9 @@ def test_each_program_names_the_rule_that_ended_it():
         x.tanh().nonzero()
         x.cos_()
         torch.tpu.synchronize()
-    assert list(dict.fromkeys(one.reason for one in report.compilations)) == ["loop: state", "read", "size from data", "synchronize"]
+    assert list(dict.fromkeys(one.reason for one in report.compilations)) == [
+        "loop: state",
+        "read",
+        "size from data",
+        "synchronize",
+    ]

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 
 from torch_systolic import _C, tpu
 from torch_systolic._host.formatting import size
-from torch_systolic._runtime import events
+from torch_systolic._runtime import events, listing
 from torch_systolic._runtime.compile_check import lowering_for_tpu
 from torch_systolic.distributed import as_rank_zero
-from torch_systolic._runtime import listing
 from torch_systolic.plan import _ops
 from torch_systolic.plan._compiler import Compiler
 from torch_systolic.plan._dry import dry_run

@@ -98,7 +98,7 @@ std::pair<Value, Value> adaptive_max_pool(const Value& x, const Dims& output_siz
     const int64_t from = y.size(axis);
     const int64_t to = shape[axis];
     return to == 1 || to == from ? reshape(y, y.shape().with(axis, to).inserted(axis + 1, from / to))
-                          : take(y, Bins(from, to).members, axis);
+                                 : take(y, Bins(from, to).members, axis);
   });
 }
 const Lowering adaptive_max_pool2d_op{"adaptive_max_pool2d", adaptive_max_pool<2>};

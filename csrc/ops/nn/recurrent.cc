@@ -121,7 +121,9 @@ std::array<Value, 4> retreat(std::string_view cell, const Value& of_output, cons
                              const Value& workspace) {
   const int64_t width = of_output.size(1);
   if (cell == "lstm") {
-    const auto part = [&](int64_t start, int64_t stop) { return slice_axis(workspace, 1, start * width, stop * width); };
+    const auto part = [&](int64_t start, int64_t stop) {
+      return slice_axis(workspace, 1, start * width, stop * width);
+    };
     const auto all = lstm_cell_backward(of_output, of_state, part(4, 5), part(5, 6), part(0, 4), false);
     return {all[0], all[0], {}, all[1]};
   }

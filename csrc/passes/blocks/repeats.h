@@ -7,7 +7,8 @@
 
 namespace systolic::blocks {
 
-// From `begin` to `end`, each token equals the one `period` later. It holds two periods or more, and may end inside one.
+// From `begin` to `end`, each token equals the one `period` later. It holds two periods or more, and may end inside
+// one.
 struct Repeat {
   size_t begin;
   size_t end;

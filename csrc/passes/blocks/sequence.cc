@@ -197,7 +197,8 @@ void merge_programs(Sequence& sequence, const std::vector<Alias>& aliases) {
     for (size_t output = 0; output < piece.outputs.size(); ++output) {
       const auto donor = donors.find(piece.outputs[output]);
       if (donor == donors.end() || std::ranges::count(piece.released, donor->second) == 0) continue;
-      own.push_back({std::ranges::find(piece.inputs, donor->second) - piece.inputs.begin(), static_cast<int64_t>(output)});
+      own.push_back(
+          {std::ranges::find(piece.inputs, donor->second) - piece.inputs.begin(), static_cast<int64_t>(output)});
     }
     auto program = std::make_shared<Program>(*sequence.programs[piece.program]);
     program->set_aliases(std::move(own));

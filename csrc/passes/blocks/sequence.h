@@ -13,7 +13,7 @@ struct Limits {
   // A launch costs what some dozens of small ops do, so shorter repeats are taken several at a time.
   size_t smallest_block = 48;
   // A program stays whole unless this much of it need not be compiled, and half of it.
-  size_t least_saving = 2000;
+  size_t least_saving = 1200;
   // So many ops in a row without a product are taken for an optimizer's.
   size_t long_stretch = 256;
 };

@@ -90,7 +90,8 @@ class Predictor {
       for (const Size& size : sizes) is_fixed_[class_of(size)] = true;
     };
     const auto is_fixed = [&](const Size& size) { return size.value == 1 || is_fixed_[class_of(size)]; };
-    if (step.instruction.op == Op::parameter && step.depth == 0 && is_inexact(step.instruction.type.dtype)) fix(step.shape);
+    if (step.instruction.op == Op::parameter && step.depth == 0 && is_inexact(step.instruction.type.dtype))
+      fix(step.shape);
     if (step.instruction.op != Op::reshape) return;
     for (const Group& group : groups_of(input(step, 0), step.shape)) {
       if (std::ranges::all_of(group.from, is_fixed)) fix(group.to);
@@ -144,7 +145,8 @@ class Predictor {
 bool takes_sequence_of(const SizedProgram& sized, int64_t length) {
   return std::ranges::any_of(sized.steps, [&](const Step& step) {
     const Type& type = step.instruction.type;
-    return step.instruction.op == Op::parameter && step.depth == 0 && !is_inexact(type.dtype) && type.shape.contains(length);
+    return step.instruction.op == Op::parameter && step.depth == 0 && !is_inexact(type.dtype) &&
+           type.shape.contains(length);
   });
 }
 

@@ -20,6 +20,7 @@ Value convolution_as_product(const Value& node);
 Value column_sums_by_eighths(const Value& node);
 Value extreme_by_halves(const Value& node);
 Value sine_computed_once(const Value& node);
+Value concatenation_in_groups(const Value& node);
 
 // For TPUs. It draws other bits, which still depend on the state and the flat index alone.
 Value random_bits_by_element(const Value& node);

@@ -2,6 +2,7 @@
 
 #include "passes/tuning/float_semantics.h"
 #include "passes/tuning/rules.h"
+#include "passes/tuning/shared_values.h"
 
 namespace systolic::tuning {
 
@@ -9,14 +10,15 @@ std::shared_ptr<const Program> tuned(const Program& program, Platform platform) 
   std::vector<Rule> rules{one_hot_sum_as_pick};
   if (platform == Platform::cpu)
     rules.insert(rules.end(), {convolution_as_product, product_of_wide_operands, column_sums_by_eighths,
-                               extreme_by_halves, sine_computed_once});
+                               extreme_by_halves, sine_computed_once, concatenation_in_groups});
   if (platform == Platform::tpu) rules.emplace_back(random_bits_by_element);
   if (platform != Platform::tpu) rules.emplace_back(update_finished_before_write);
   const Rule all = [&](Value node) {
     for (const Rule& rule : rules) node = rule(node);
     return node;
   };
-  return with_exact_floats(*rewrite(program, [&](Region) { return all; }));
+  const auto exact = with_exact_floats(*rewrite(program, [&](Region) { return all; }));
+  return platform == Platform::cpu ? with_shared_values_stored(*exact) : exact;
 }
 
 int64_t longest_fusible_chain(const Program& program) {
