@@ -87,7 +87,7 @@ models: build $(VENV)/.group-test
 	$(PIP) install --no-deps "timm>=1.0.32,<1.1"
 	pytest -m "models and not libtpu"
 
-ecosystem: build $(VENV)/.group-ecosystem
+ecosystem: build $(VENV)/.group-test
 	pytest tests/patches -m ecosystem
 	python -m tests.ecosystem
 
@@ -109,6 +109,8 @@ bench: build $(VENV)/.group-test
 	python -m benchmarks wall $(if $(wildcard .venv-peers),--engines cpu tpu torch_xla jax)
 	python -m benchmarks memory
 	python -m benchmarks host
+	python -m benchmarks depth
+	python -m benchmarks large
 	@echo "The TPU compiler's estimates are left out; 'make bench-compiler' prints them."
 
 bench-compiler: $(VENV)/.libtpu build $(VENV)/.group-test

@@ -64,6 +64,7 @@ nav:
       - guide/recompiles.md
       - guide/compile.md
       - guide/precision.md
+      - guide/kernel.md
       - guide/plan.md
       - guide/parallel.md
   - Topics:
@@ -72,6 +73,8 @@ nav:
       - compile.md
       - cache.md
       - shapes.md
+      - depth.md
+      - kernels.md
       - distributed.md
       - debugging.md
   - Reference:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chip, engines, host, lowerings, memory, wall, workloads
+from benchmarks import chip, depth, engines, host, large, lowerings, memory, wall, workloads
 from torch_systolic.plan import MissingLibtpuError
 
 
@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--ops", nargs="+", choices=lowerings.OPS, default=list(lowerings.OPS), metavar="OP")
     ops.add_argument("--tpu", default="v6e")
 
+    commands.add_parser("depth", help=depth.__doc__)
+    commands.add_parser("large", help=large.__doc__)
     commands.add_parser("host", help=host.__doc__)
     return parser
 
@@ -82,6 +84,11 @@ def main() -> None:
         _table(row for name in args.workloads for row in chip.measure(name, args.tpu, with_jax, args.references))
     elif args.command == "ops":
         _table(lowerings.measure(args.ops, args.tpu))
+    elif args.command == "depth":
+        _table(depth.measure())
+    elif args.command == "large":
+        for rows_of in large.TABLES:
+            _table(rows_of())
     else:
         _table(host.recording())
         _table(host.launching())

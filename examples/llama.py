@@ -4,6 +4,7 @@ Under torchrun the ranks split every matrix between them.
 """
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -50,6 +51,20 @@ def split_between_ranks(model: PreTrainedModel, args: argparse.Namespace) -> Non
         parallelize_module(layer.to(args.device), mesh, plan, src_data_rank=None)
 
 
+def quantize(model: PreTrainedModel, corpus: training.Corpus, kind: str) -> None:
+    """Stores the decoder's matrices in 8 or 4 bits, and says what that saves and costs."""
+    from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
+
+    def report(name: str) -> None:
+        loss = corpus.held_out_loss(lambda tokens: model(tokens, use_cache=False).logits.float(), batches=4)
+        torch.tpu.synchronize()
+        print(f"{name}: {torch.tpu.memory_allocated():,} bytes on the device, held-out perplexity {math.exp(loss):.2f}")
+
+    report("bfloat16")
+    quantize_(model.model, Int8WeightOnlyConfig() if kind == "int8" else Int4WeightOnlyConfig(group_size=32))
+    report(kind)
+
+
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> dict[str, torch.Tensor]:
     if tokenizer.chat_template is None:
         return dict(tokenizer(prompt, return_tensors="pt", return_token_type_ids=False))
@@ -67,10 +82,13 @@ def parse_arguments() -> argparse.Namespace:
     common.add_encoding_option(parser)
     parser.add_argument("--context", type=positive, default=64, help="tokens in a window of that text")
     parser.add_argument("--save-adapter", type=Path, metavar="FOLDER", help="where to save the adapters")
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="narrow the weights, from bfloat16, with torchao")
     args = parser.parse_args()
+    if args.quantize and args.device.type != "tpu":
+        parser.error(f"--quantize is for the tpu device, not {args.device}")
     if not args.prompt.strip():
         parser.error("--prompt is empty")
-    if (args.text or args.save_adapter) and not args.lora:
+    if (args.save_adapter or (args.text and not args.quantize)) and not args.lora:
         parser.error("--text and --save-adapter are for fine-tuning; add --lora 8")
     return args
 
@@ -78,8 +96,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     common.join_ranks(args)
-    if args.lora and common.ranks() > 1:
-        sys.exit("--lora runs on one device; start it without torchrun")
+    if (args.lora or args.quantize) and common.ranks() > 1:
+        sys.exit("--lora and --quantize run on one device; start them without torchrun")
     text = common.read_text(args.text, args.encoding)
     if args.save_adapter:
         with common.or_exit(f"create {args.save_adapter}"):
@@ -93,7 +111,9 @@ def main() -> None:
         model = fine_tune(model, training.Corpus(tokenizer.encode(text, verbose=False), args), args)
     if common.ranks() > 1:
         split_between_ranks(model, args)
-    model.to(args.device)
+    model.to(args.device, torch.bfloat16 if args.quantize else None)
+    if args.quantize:
+        quantize(model, training.Corpus(tokenizer.encode(text, verbose=False), args), args.quantize)
 
     inputs = {name: value.to(args.device) for name, value in encode(tokenizer, args.prompt).items()}
     began = time.perf_counter()

@@ -47,7 +47,7 @@ def test_the_core_includes_no_header_of_pytorch_or_python():
         "#include <pybind",
         "Python.h",
     )
-    core = [path for path in (ROOT / "csrc").rglob("*.*") if path.parent.name != "torch"]
+    core = [path for path in (ROOT / "csrc").rglob("*.*") if not path.is_relative_to(ROOT / "csrc/torch")]
     assert len(core) > 100
     assert [path for path in core if any(include in path.read_text() for include in foreign)] == []
 

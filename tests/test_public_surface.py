@@ -61,6 +61,8 @@ def surface():
     return {
         *members("torch.tpu", torch.tpu),
         *members("torch.tpu.distributed", torch.tpu.distributed),
+        *members("torch.tpu.ops", torch.tpu.ops),
+        *members("torch.tpu.pallas", torch.tpu.pallas),
         *members("torch_systolic.plan", plan),
         *flags("systolic", cli._parser()),
         *variables(),

@@ -72,13 +72,16 @@ void ExecutableCache::keep_mappings_for(const Program& program) {
   const auto ops = static_cast<int64_t>(op_count(program));
   // Counting costs more than loading a small program, so it waits until a generous estimate has used up what was spare.
   const int64_t most_used = 3 * ops + 1000;
-  if (surely_spare_mappings_ - most_used < kReserve) {
+  // The rest of the process maps memory too, so a count also expires, late enough that counting takes a twentieth.
+  const auto began = std::chrono::steady_clock::now();
+  if (surely_spare_mappings_ - most_used < kReserve || began > count_expires_.load()) {
     // Models take well under one mapping for each op.
     while ((surely_spare_mappings_ = spare_mappings()) < kReserve + ops) {
       const std::scoped_lock lock(mutex_);
       if (entries_.size() == 0) break;
       entries_.shrink_to(entries_.size() * 3 / 4);
     }
+    count_expires_ = began + 20 * (std::chrono::steady_clock::now() - began);
   }
   surely_spare_mappings_ -= most_used;
 }

@@ -47,6 +47,7 @@ class ExecutableCache {
   std::mutex mutex_;
   Lru<Key, Future, KeyHash> entries_;
   std::atomic<int64_t> surely_spare_mappings_ = 0;
+  std::atomic<std::chrono::steady_clock::time_point> count_expires_;
 };
 
 }  // namespace systolic::exec

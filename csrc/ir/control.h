@@ -24,7 +24,8 @@ Values call(const Function& function, const Values& arguments);
 // The identity, but XLA moves no computation across it and merges none from its two sides.
 Values barrier(const Values& values);
 
-// One of XLA's named routines, such as "Qr" or "Eigh".
+// One of XLA's named routines, such as "Qr" or "Eigh". Or else `target` is "@name", and `config` is StableHLO that
+// defines a function of that name, which is linked into the program. Equal names must have equal definitions.
 Values custom_call(std::string_view target, const Values& inputs, const std::vector<Type>& result_types,
                    std::string_view config = "");
 

@@ -21,7 +21,8 @@ void check_square(const Value& a) {
 }  // namespace
 
 Value dot(const Value& a, const Value& b, const DotAxes& axes, Precision precision, std::optional<DType> result) {
-  check_same_dtype(a, b);
+  const auto is_float8 = [](const Value& x) { return is_floating(x.dtype()) && byte_width(x.dtype()) == 1; };
+  if (!is_float8(a) || !is_float8(b)) check_same_dtype(a, b);
   const Dims batch = pick(a.shape(), axes.a_batch);
   check(batch == pick(b.shape(), axes.b_batch) &&
             pick(a.shape(), axes.a_contracting) == pick(b.shape(), axes.b_contracting),

@@ -122,6 +122,14 @@ Values reduce_window(const Reducer& reducer, const Values& xs, const Values& ide
   return reduce_with(Op::reduce_window_many, reducer, xs, identities, whole.positions(xs.at(0).shape()), pack(whole));
 }
 
+Values first_maximum(const Values& a, const Values& b) {
+  const Value larger = (b[0] > a[0]) | (eq(b[0], a[0]) & (b[1] < a[1]));
+  const Value takes_b = larger | (is_nan(b[0]) & (~is_nan(a[0]) | (b[1] > a[1])));
+  return {where(takes_b, b[0], a[0]), where(takes_b, b[1], a[1])};
+}
+
+Values first_maximum_identities(DType dtype) { return {lowest(dtype), highest(DType::s32)}; }
+
 Value scatter_to_window_maxima(const Value& x, const Value& sources, const Window& window) {
   const Window whole = window.complete();
   check(product(whole.dilations) * product(whole.input_dilations) == 1, "XLA cannot scatter to dilated windows");

@@ -53,6 +53,9 @@ struct Window {
 Value reduce_window(Combiner combiner, const Value& x, const Window& window);
 Values reduce_window(const Reducer& reducer, const Values& xs, const Values& identities, const Window& window);
 
+// A Reducer over (value, position) that agrees with the CPU's scan: the first largest element, or else the last NaN.
+Values first_maximum(const Values& a, const Values& b);
+Values first_maximum_identities(DType dtype);
 // The gradient of a max pool: adds each of `sources` at the first largest element of its window of x. No dilations.
 Value scatter_to_window_maxima(const Value& x, const Value& sources, const Window& window);
 

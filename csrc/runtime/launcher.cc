@@ -74,13 +74,34 @@ class Launcher::Run {
     schedule_ = {};
     executable_ = nullptr;
     future_ = runtime_.executables.find(key_of(exact));
-    if (future_) return true;
+    if (future_) return !has_padded_input() || prefer_padded();
     const cuts::Freedom freedom{job_.may_cut, runtime_.settings.size_buckets,
                                 job_.reason == cuts::Reason::changing_ops};
     return without_lock([&] {
       const std::scoped_lock lock(launcher_.history_mutex_);
       schedule_ = cuts::split(scheduled_, freedom, launcher_.history_, runtime_.limits);
     });
+  }
+
+  bool has_padded_input() const {
+    return std::ranges::any_of(work_->graph().inputs(), [](const Node* input) {
+      return input->array && input->array->buffer && !input->array->host && input->array->buffer->type() != input->type;
+    });
+  }
+
+  // A padded loop that passes through sizes with a program of their own would otherwise compile two repackings.
+  bool prefer_padded() {
+    std::optional<cuts::Padding> padding;
+    const bool is_fresh = without_lock([&] {
+      const std::scoped_lock lock(launcher_.history_mutex_);
+      if (runtime_.settings.size_buckets)
+        padding = launcher_.history_.buckets.pad_as_before(scheduled_, runtime_.limits);
+    });
+    if (!is_fresh) scheduled_ = nullptr;
+    if (!is_fresh || !padding || !padding->padded) return is_fresh;
+    padded_types_ = types_of(*padding->padded);
+    if (runtime_.executables.find(key_of(with_aliases(padding->padded)))) schedule_.padding = std::move(*padding);
+    return true;
   }
 
   void run_pieces() {

@@ -37,7 +37,8 @@ int64_t Memory::raise_peak(int64_t bytes) {
 }
 
 void Memory::refuse(std::string_view what, int64_t bytes) const {
-  fail(ErrorKind::out_of_memory, "tpu:", index, " is out of memory: ", what, " needs ", gibibytes(bytes), ", and ",
+  // Accelerate looks for " out of memory.", with the stop.
+  fail(ErrorKind::out_of_memory, "tpu:", index, " is out of memory. Here ", what, " needs ", gibibytes(bytes), ", and ",
        gibibytes(bytes_in_use()), " of ", gibibytes(capacity), " are in use. Free some tensors, or use smaller ones");
 }
 

@@ -1,5 +1,7 @@
 #include "stablehlo/printer.h"
 
+#include <set>
+
 #include "ir/attributes.h"
 #include "ir/collective.h"
 #include "ir/origin.h"
@@ -49,7 +51,8 @@ class Printer {
     }
     emit("func.return", results, {});
     return text("module @systolic", module_attributes(program), " {\n  func.func public @main(",
-                syntax::joined(parameters, std::identity{}), ") -> (", types_of(results), ") {\n", out_, "  }\n}\n");
+                syntax::joined(parameters, std::identity{}), ") -> (", types_of(results), ") {\n", out_, "  }\n",
+                linked_, "}\n");
   }
 
  private:
@@ -93,6 +96,10 @@ class Printer {
     for (const Named& input : inputs) input_types.push_back(&input.type);
     const Spelling spelling = spell(instruction, input_types);
 
+    if (instruction.op == Op::custom_call) {
+      const auto [target, definitions] = instruction.as<attributes::CustomCall>();
+      if (target.starts_with('@') && linked_names_.insert(target).second) linked_ += definitions;
+    }
     std::vector<std::string> regions;
     if (instruction.op == Op::select_and_scatter) regions.push_back(first_largest_region(instruction.type.dtype));
     if (spelling.combiner) regions.push_back(combiner_region(*spelling.combiner, types[0].dtype));
@@ -188,6 +195,8 @@ class Printer {
   bool locations_;
   std::vector<PrintedOp>* listing_;
   std::string out_;
+  std::string linked_;
+  std::set<std::string> linked_names_;
   std::string indent_ = "    ";
   int64_t name_count_ = 0;
   OriginRef origin_;

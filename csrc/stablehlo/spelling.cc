@@ -209,6 +209,7 @@ Spelling spell(const Instruction& instruction, std::span<const Type* const> inpu
     case Op::random_bits: return {"stablehlo.rng_bit_generator", "rng_algorithm = #stablehlo<rng_algorithm PHILOX>"};
     case Op::custom_call: {
       const auto [target, config] = instruction.as<CustomCall>();
+      if (target.starts_with('@')) return {"func.call", "callee = " + target};
       return {"stablehlo.custom_call",
               text("call_target_name = ", syntax::quoted(target), ", backend_config = ", syntax::quoted(config))};
     }

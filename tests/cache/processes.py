@@ -47,7 +47,7 @@ print(json.dumps(torch.tpu.stats()))
 LONG_WORK = """
 import torch
 x = torch.ones(4, 1200).to("tpu")
-total = sum(x[:, : n + 2].cumsum(1).softmax(1).max() for n in range(100))
+total = sum(torch.ones(4, n + 2).to("tpu").cumsum(1).softmax(1).max() for n in range(100))
 """
 
 

@@ -33,7 +33,7 @@ def test_ctrl_c_ends_the_wait_and_loses_nothing(processes, folder):
             print((x + 1).sum().item())
         raise SystemExit(7)
     """
-    bad_index = "bad = x[torch.tensor([9])]"
+    bad_index = "bad = x[torch.tensor([9.0]).to('tpu').long()]"
     process = processes.start(LONG_WORK, bad_index, INTERRUPT_THE_COMPILE, afterwards, TORCH_TPU_CACHE_DIR=folder)
     status, out, err = process.wait()
     assert (status, out) == (7, "9600.0\n"), err

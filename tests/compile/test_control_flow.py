@@ -1,5 +1,7 @@
 """torch.cond and while_loop stay on the device, and checkpointing recomputes."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,4 +87,5 @@ def test_checkpointing_repeats_the_draws_behind_barriers(tmp_path):
     finally:
         torch.tpu._C.set_dump_directory(b"")
     (program,) = tmp_path.iterdir()
-    assert program.read_text().count("optimization_barrier") == 2
+    # Barriers of one operand have other jobs.
+    assert len(re.findall(r'optimization_barrier"\(%\d+, ', program.read_text())) == 2

@@ -123,15 +123,13 @@ def _check_results(cases, result):
 
 
 def _error_mismatch(case, expected):
-    has_returned = False
     try:
         outcome = case.run(DEVICE)
-        has_returned = True
         torch.tpu.synchronize()
         _on_host(outcome)
     except Exception as error:
-        # An index that is out of range always raises IndexError, at the next read. The CPU's kernels vary.
-        if isinstance(error, type(expected)) or (has_returned and isinstance(error, IndexError)):
+        # An index that is out of range always raises IndexError. The CPU's kernels vary.
+        if isinstance(error, type(expected)) or (isinstance(error, IndexError) and "out of bounds" in str(error)):
             return None
         return f"{_describe(error)}; CPU raises {_describe(expected)}"
     return f"no error; CPU raises {_describe(expected)}"

@@ -47,7 +47,7 @@ METHOD = """\
 | `noncontiguous` | The results when every argument has gaps between its elements |
 | `channels_last` | The results when 4-D and 5-D arguments are channels-last |
 | `grad` | The gradients of a weighted sum of the results, for arguments and parameters |
-| `errors` | The type of the exception for each error input. A bad index may raise `IndexError` at the next read |
+| `errors` | The type of the exception for each error input. A bad index raises `IndexError`, whatever the CPU raises |
 
 - Integers and bool must be equal. The relative and absolute tolerances are
   {tolerances}.

@@ -20,6 +20,8 @@ def test_four_ranks_save_a_checkpoint_that_two_nodes_resume(tmp_path_factory):
     cases = [
         "training.checkpoint:resume",
         *training("ddp,no_sync,unused,compiled", "fsdp,mixed", "sp,compiled"),
+        "attention.by_head_and_by_batch",
+        "attention.in_a_ring",
         "collectives.messages_by_tag",
         "faults.skips_a_collective",
         "faults.never_joins",

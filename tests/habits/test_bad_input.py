@@ -18,18 +18,17 @@ LOOKUPS = {
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
-def test_a_bad_index_raises_once_at_the_next_read(name):
+def test_a_bad_index_costs_only_its_own_op(name):
     table, good = ramp("tpu", 3, 3), torch.tensor([2, 0])
-    result = LOOKUPS[name](table, torch.tensor([0, 2**32 + 1]).to("tpu"))
     with pytest.raises(IndexError, match=f"{name}.* 4294967297 is out of bounds"):
-        result.cpu()
+        LOOKUPS[name](table, torch.tensor([0, 2**32 + 1]).to("tpu"))
     torch.testing.assert_close(LOOKUPS[name](table, good.to("tpu")).cpu(), LOOKUPS[name](table.cpu(), good))
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.tolist, repr, torch.nonzero, lambda _: torch.tpu.synchronize()])
 def test_a_bad_index_raises_even_if_its_result_is_dropped(read):
     table = ramp("tpu", 3)
-    table[torch.tensor([3]).to("tpu")]
+    table[torch.tensor([3.0]).to("tpu").long()]
     with pytest.raises(IndexError, match="index 3"):
         read(table)
     assert table.tolist() == [1, 2, 3]

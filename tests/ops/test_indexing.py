@@ -119,9 +119,11 @@ OUT_OF_RANGE = {
 
 @pytest.mark.parametrize("index", [12, -13, 2**32])
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
-def test_index_out_of_range_raises_once_at_the_next_read(name, index):
+def test_an_index_out_of_range_raises_at_its_op_or_if_computed_at_the_read(name, index):
     x = X[0].to("tpu")
-    result = OUT_OF_RANGE[name](x, torch.tensor([index]).to("tpu"))
+    with pytest.raises(IndexError, match=rf"{name}.*index {index} is out of bounds"):
+        OUT_OF_RANGE[name](x, torch.tensor([index]).to("tpu"))
+    result = OUT_OF_RANGE[name](x, torch.tensor([float(index)]).to("tpu").long())
     with pytest.raises(IndexError, match=rf"{name}.*index {index} is out of bounds"):
         result.cpu()
     assert torch.equal(x.cpu(), X[0])

@@ -40,7 +40,7 @@ def test_an_out_tensor_may_be_an_input_but_not_overlap_one_in_part(device):
 
 def test_a_bad_index_raises_once():
     table = torch.ones(3, device="tpu")
-    torch.gather(table, 0, torch.tensor([3]).to("tpu"), out=torch.empty(1, device="tpu"))
+    torch.gather(table, 0, torch.tensor([3.0]).to("tpu").long(), out=torch.empty(1, device="tpu"))
     with pytest.raises(IndexError, match="index 3"):
         table.cpu()
     assert table.tolist() == [1, 1, 1]

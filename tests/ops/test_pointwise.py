@@ -116,4 +116,4 @@ def test_conversion_to_float8_overflows_as_on_the_cpu(dtype):
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T[1:], torch.conj, lambda x: x.real[:1].expand(3, 4)])
 def test_conjugating_in_place(view):
-    assert_matches_cpu(lambda x: (view(x).conj_physical_(), x), torch.randn(3, 4, dtype=torch.complex64))
+    assert_matches_cpu(lambda x: (view(x).conj_physical_(), x * 2), torch.randn(3, 4, dtype=torch.complex64))

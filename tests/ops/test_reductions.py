@@ -114,3 +114,9 @@ def test_histc_counts_integers_as_cuda_does(dtype, bins, low, high):
     x = torch.randint(-3, 10, (100,), dtype=dtype)
     expected = torch.histc(x.double(), bins, low, high).to(dtype)
     torch.testing.assert_close(torch.histc(x.to("tpu"), bins, low, high).cpu(), expected)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [((3, 2), None, 1), (2, None, 1), (3, 2, 0)])
+def test_a_max_pools_gradient_goes_to_the_first_of_equals(kernel, stride, padding):
+    x = torch.randint(3, (1, 50, 6, 6)).float()
+    assert_matches_cpu(lambda x: torch.nn.functional.max_pool2d(x, kernel, stride, padding), x, grad=True)

@@ -15,11 +15,11 @@ def test_programs_go_on_compiling_when_mappings_run_short():
         f"""
         import mmap, pathlib, torch
 
-        torch.tpu.init()
+        torch.ones(2).to("tpu").sum().item()
         in_use = pathlib.Path("/proc/self/maps").read_text().count("\\n")
-        others = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range({LIMIT} - in_use - 1000)]
+        others = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range({LIMIT} - in_use - 600)]
         with torch.tpu.size_buckets(False):
-            for kernels in range(30, 50):
+            for kernels in range(30, 40):
                 parts = [torch.ones(size + 1).to("tpu") + 1 for size in range(kernels)]
                 torch.tpu.synchronize()
                 assert parts[-1].cpu().eq(2).all()

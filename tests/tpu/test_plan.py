@@ -226,10 +226,11 @@ def test_the_command_runs_a_script_unchanged_and_writes_its_reports(either_compi
 
 def test_a_model_that_cannot_fit_exits_with_3_and_takes_no_host_memory(either_compiler, systolic_plan):
     script = """
-        import resource, torch
+        import re, torch
         model = torch.nn.Sequential(*(torch.nn.Linear(2**14, 2**14) for _ in range(40))).to("tpu")
         model(torch.ones(2**14, device="tpu")).sum().item()
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2**21
+        # getrusage would count the peak of the process that started this one.
+        assert int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) < 2**21
     """
     child = systolic_plan("--tpu v6e-1 --dry", script)
     assert child.returncode == 3, child.stderr

@@ -18,6 +18,8 @@ def run_on_chips(strict_libtpu, make_host):
 
     def run(code, **environment):
         code = textwrap.dedent(prelude) + textwrap.dedent(code)
+        # The CPU plugin behind it is given a TPU's options, and would drop the barriers that it needs.
+        environment["XLA_FLAGS"] = "--xla_disable_hlo_passes=cse_barrier_expander"
         return run_python(code, **strict_libtpu, TORCH_TPU_PLATFORM="", TORCH_TPU_CACHE="0", **environment)
 
     return run
@@ -53,7 +55,7 @@ def test_running_out_of_memory_raises_and_leaves_the_device_usable(run_on_chips)
         kept = torch.ones(128, 128).to("tpu")
         # These take 80 kB, but 5 MB with their tiles.
         with pytest.raises(torch.OutOfMemoryError, match="HBM"):
-            torch.ones(10000, 2).to("tpu")
+            torch.ones(10000, 2).to("tpu").sum().item()
         with pytest.raises(torch.OutOfMemoryError, match="HBM"):
             torch.rand(10000, 2, device="tpu").cpu()
         with pytest.raises(torch.OutOfMemoryError, match="tpu:0 is out of memory"):
@@ -68,7 +70,8 @@ def test_properties_statistics_and_traces_come_from_the_plugin(run_on_chips, tmp
     run_on_chips(f"""
         properties = torch.tpu.get_device_properties(2)
         assert (properties.platform, properties.id, properties.total_memory) == ("tpu", 2, 2**32)
-        narrow = torch.ones(8, 2).to("tpu")
+        # A weight is sent at once, and other tensors when a program needs them.
+        narrow = torch.ones(8, 2, requires_grad=True).to("tpu")
         assert torch.tpu.memory_allocated() == 8 * 2 * 4
         assert torch.tpu.memory_stats()["pjrt.bytes_in_use"] == 8 * 128 * 4
         assert torch.tpu.mem_get_info() == (2**32 - 8 * 128 * 4, 2**32)
@@ -114,11 +117,11 @@ def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
     child = run_on_chips("""
         from torch_systolic import cli
         from torch_systolic.cli import _checks
-        assert cli.main(["selftest", *(_checks.CHECKS.keys() - {"arguments", "compiled"})]) == 0
+        assert cli.main(["selftest", *(_checks.CHECKS.keys() - {"arguments", "compiled", "splash"})]) == 0
         assert cli.main(["selftest", "absent"]) == 2
         torch.Tensor.__matmul__ = lambda a, b: a.mm(b) if a.is_cpu else a.bfloat16().float().mm(b)
         assert cli.main(["selftest", "matmul"]) == 1
     """)
-    count = len(_checks.CHECKS) - 2
+    count = len(_checks.CHECKS) - 3
     assert f"{count} of {count} checks passed" in child.stdout
     assert "FAILED  AssertionError: result 0, torch.float32 [200, 100], is off by" in child.stdout

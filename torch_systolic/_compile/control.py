@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch_systolic import _C
 from torch_systolic._compile import checkpointing
 from torch_systolic._compile.routine import Function, GraphRunner, Op
-from torch_systolic._kernels import scan
+from torch_systolic._kernels import flex, scan
 
 
 def inlined(module: GraphModule) -> GraphRunner:
@@ -52,6 +52,7 @@ def _scan(step: GraphModule, carried: Sequence[Any], sequences: Sequence[Any], f
 
 WHILE_TRACING: dict[Any, Function] = {
     **checkpointing.SUBSTITUTES,
+    **flex.SUBSTITUTES,
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.while_loop: _while_loop,
     torch.ops.higher_order.scan: _scan,

@@ -131,7 +131,7 @@ class _Rules:
         if target.overloadpacket in _ADDRESS_STORAGE:
             return with_viewed(node.all_input_nodes[0])[-1].op == "call_function"
         return (
-            _is_pytorchs_own(target)
+            _only_records(target)
             and target.overloadpacket not in _CHANGE_STORAGE
             and torch.Tag.data_dependent_output not in target.tags
         )
@@ -173,19 +173,20 @@ def _with_items(node: Node) -> list[Node]:
     return [node, *(item for user in node.users if _is_item(user) for item in _with_items(user))]
 
 
-def _is_pytorchs_own(op: OpOverload) -> bool:
-    return op.namespace in ("aten", "prims")
+def _only_records(op: OpOverload) -> bool:
+    """PyTorch's ops and ours. The last two are those of flex and varlen attention."""
+    return op.namespace in ("aten", "prims", "systolic", "flex_lib", "torch_attn")
 
 
 def _is_pure(node: Node) -> bool:
     target = node.target
     if isinstance(target, OpOverload):
-        return _is_pytorchs_own(target) and not target._schema.is_mutable
+        return _only_records(target) and not target._schema.is_mutable
     return not isinstance(target, HigherOrderOperator) or target in checkpointing.SUBSTITUTES or _is_control(target)
 
 
 def _is_control(target: Any) -> bool:
-    return target is torch.ops.higher_order.cond or target is torch.ops.higher_order.while_loop
+    return target.name() in ("cond", "while_loop", "scan", "flex_attention", "flex_attention_backward")
 
 
 def _draws(node: Node) -> bool:

@@ -19,7 +19,7 @@ def unpack(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
     numbers = torch.arange(data.size(0), device="cpu")
-    rows, lengths = torch._VF._pad_packed_sequence(numbers, batch_sizes, False, -1, total_length)  # type: ignore[attr-defined]
+    rows, lengths = torch._VF._pad_packed_sequence(numbers, batch_sizes, False, -1, total_length)
     taken = data.index_select(0, rows.clamp(min=0).flatten().to(data.device)).unflatten(0, rows.shape)
     is_padding = (rows < 0).view(*rows.shape, *[1] * (data.dim() - 1))
     padded = taken.masked_fill(is_padding.to(data.device), fill)

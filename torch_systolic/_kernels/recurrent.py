@@ -113,6 +113,8 @@ def _layers(
             input_bias, bias = rest[:2] if has_biases else (None, None)
             projection = rest[-1] if each % 2 else None
             gates = functional.linear(x, input_weight, input_bias)
+            # Under autocast a state that is carried over stays wide, as on the CPU.
+            gates = gates.to(torch.promote_types(gates.dtype, firsts[-1].dtype)) if cell in ("lstm", "gru") else gates
             state = firsts[1][index] if cell == "lstm" else gates.new_zeros(x.size(1), 1)
             others = [firsts[0][index], state, weight, bias, projection]
             others = [None if tensor is None else tensor.to(gates.dtype) for tensor in others]

@@ -3,17 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._higher_order_ops.scan import scan_op, scan_op_dense
+from torch._higher_order_ops.scan import scan_op_dense
 
 from torch_systolic import _C
 
 Step = Callable[..., Sequence[Tensor | None]]
-
-
-def install() -> None:
-    scan_op.py_impl(torch.DispatchKey.PrivateUse1)(_scan)
 
 
 def traced(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fixed: Sequence[Any]) -> list[Any]:
@@ -29,7 +24,7 @@ def traced(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], f
     return [next(tensors) if present else None for present in is_present]
 
 
-def _scan(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fixed: Sequence[Any]) -> Any:
+def eager(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fixed: Sequence[Any]) -> Any:
     arguments = [*carried, *sequences, *fixed]
     middle, end = len(carried), len(carried) + len(sequences)
     traces = _C.GraphTraces(sequences[0].device, 1)
@@ -37,5 +32,5 @@ def _scan(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fi
         traces.trace(arguments, lambda given: traced(step, given[:middle], given[middle:end], given[end:]))
     except RuntimeError:
         # A step that draws numbers or reads a value runs turn by turn, and a faulty one raises there.
-        return scan_op_dense(step, carried, sequences, fixed)  # type: ignore[no-untyped-call]
+        return scan_op_dense(step, carried, sequences, fixed)
     return tuple(traces.call(arguments) or ())

@@ -15,6 +15,10 @@ import wrapt
 # Each patch, and the modules that it waits for. It is applied to each.
 TARGETS = {
     "accelerate": ["accelerate.state"],
+    "context_parallel": ["torch.distributed.tensor.experimental._context_parallel._attention"],
+    "dtensor": ["torch.distributed.tensor"],
+    "flex_attention": ["torch.nn.attention.flex_attention"],
+    "flop_counter": ["torch.utils.flop_counter"],
     "inductor": ["torch._dynamo.backends.registry"],
     "lightning": [
         "lightning.fabric.connector",
@@ -22,12 +26,14 @@ TARGETS = {
         "lightning_fabric.connector",
         "pytorch_lightning.trainer.trainer",
     ],
+    "linear_cross_entropy": ["torch.nn.functional"],
     "multiprocessing": ["torch.multiprocessing.reductions"],
     "pipelines": ["transformers.pipelines.base"],
     "printing": ["torch._tensor_str"],
     "safetensors": ["safetensors"],
     "sentence_transformers": ["sentence_transformers.util.environment", "sentence_transformers.sparse_encoder.model"],
     "torch_save": ["torch.serialization"],
+    "torchao": ["torchao.quantization.quant_api"],
     "transformers": ["transformers.trainer"],
 }
 # The same for those that the first dry run brings in.

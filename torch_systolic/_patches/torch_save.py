@@ -1,7 +1,7 @@
 """Keeps `torch.save` from destroying the last checkpoint when the device has an error to raise.
 
-PyTorch opens the file, pickles the object, and only then writes. Pickling is where each storage on the device is checked,
-so the file is opened at the first write instead.
+PyTorch opens the file, pickles the object, and only then writes. Pickling is where each storage on the device is
+checked, so the file is opened at the first write instead.
 """
 
 import contextlib

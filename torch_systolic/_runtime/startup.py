@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch_systolic import _C, _patches
 from torch_systolic._host import availability, environment, plugins
@@ -13,6 +13,8 @@ from torch_systolic._runtime import cache, compile_check, modes, origins
 from torch_systolic._runtime.explain import report
 
 _starting = threading.RLock()
+# What higher layers want done once the plugin has turned out to be a TPU's.
+on_a_tpu: list[Callable[[], None]] = []
 
 
 def start() -> None:
@@ -29,6 +31,8 @@ def start() -> None:
         atexit.register(_finish)
         cache.start(cache_settings)
         _patches.install()
+        for prepare in on_a_tpu if _C.platform() == "tpu" else ():
+            prepare()
         if explains:
             report.explain_on_stderr()
         if environment.text("TORCH_TPU_DUMP"):

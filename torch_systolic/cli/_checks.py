@@ -4,6 +4,9 @@ Each takes a device and gives results, which must be those that it gives for the
 """
 
 import functools
+import importlib.util
+import time
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,11 +28,14 @@ class _Check(NamedTuple):
 
 
 CHECKS: dict[str, _Check] = {}
+# What the running check has to say besides its error.
+_remarks: list[str] = []
 
 
 def run(name: str) -> str:
     """Raises if the device disagrees with the CPU, and otherwise says how closely it agrees."""
     function, tolerance, _ = CHECKS[name]
+    _remarks.clear()
     torch.manual_seed(0)
     expected = function("cpu")
     torch.manual_seed(0)
@@ -43,7 +49,7 @@ def run(name: str) -> str:
             )
     if fallbacks := tpu.stats()["fallbacks"]:
         raise AssertionError(f"{', '.join(fallbacks)} ran on the CPU")
-    return f"largest error {max(errors):.1e}"
+    return "; ".join([f"largest error {max(errors):.1e}", *_remarks])
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -227,3 +233,75 @@ def overlaps(device: str) -> list[Tensor]:
     x[1:] = x[:-1].clone()
     y[rows[1:]] = y[:-1].clone()
     return [x, y]
+
+
+def _with_gradients(output: Tensor, *inputs: Tensor) -> list[Tensor]:
+    return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+
+@_check(1e-4, is_untried=True)
+def recurrence(device: str) -> list[Tensor]:
+    layer, x = nn.LSTM(8, 16, bidirectional=True).to(device), _random(device, 40, 3, 8).requires_grad_()
+    return _with_gradients(layer(x)[0], x, *layer.parameters())
+
+
+@_check(1e-4, is_untried=True)
+def tiles(device: str) -> list[Tensor]:
+    """Loops that skip the tiles which a mask empties, and that work through a vocabulary."""
+    x, words = _random(device, 1, 1, 2100, 8).requires_grad_(), _random(device, 3000, 8).requires_grad_()
+    mask = torch.ones(2100, 2100, dtype=torch.bool).tril().triu(-99).to(device)
+    y, targets = F.scaled_dot_product_attention(x, x, x, mask)[0, 0], torch.arange(2100).to(device)
+    fused = getattr(F, "linear_cross_entropy", None)
+    return _with_gradients(fused(y, words, targets) if fused else F.cross_entropy(y @ words.T, targets), x, words)
+
+
+@_check(1e-4, is_untried=True)
+def experts(device: str) -> list[Tensor]:
+    x, matrices = _random(device, 300, 16).requires_grad_(), _random(device, 3, 16, 130).requires_grad_()
+    sizes = [250, 0, 50]
+    if device == "cpu":
+        return _with_gradients(torch.cat(list(map(torch.mm, x.split(sizes), matrices))), x, matrices)
+    return _with_gradients(tpu.ops.ragged_dot(x, matrices, torch.tensor(sizes).to(device)), x, matrices)
+
+
+@_check(1e-4, is_untried=True)
+def narrow(device: str) -> list[Tensor]:
+    """Products of float8 operands, and of int4 weights."""
+    a, b = _random(device, 32, 64, dtype=torch.float8_e5m2), _random(device, 64, 48, dtype=torch.float8_e4m3fn)
+    pairs, one = torch.randint(256, (8, 32), dtype=torch.uint8).to(device), torch.ones(()).to(device)
+    if device == "cpu":
+        return [a.float() @ b.float(), a.float() @ (torch.stack([pairs >> 4, pairs & 15], 2).flatten(1) - 7.0).T]
+    packed = torch._convert_weight_to_int4pack(pairs, 2)
+    return [
+        torch._scaled_mm(a, b, one, one, out_dtype=torch.float32),
+        torch._weight_int4pack_mm(a.float(), packed, 64, one.expand(1, 8, 2)),
+    ]
+
+
+def _splash_only(*inputs: Tensor, is_causal: bool) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the compiler refused splash")
+        return tpu.ops.splash_sdpa(*inputs, is_causal=is_causal)
+
+
+@_check(5e-2, is_untried=True)
+def splash(device: str) -> list[Tensor]:
+    """The Pallas kernel and the tiled attention, each against the CPU, and timed. Without a chip it is interpreted."""
+    length = 4096 if tpu.get_device_properties().version else 256
+    inputs = [_random(device, 1, 4, length, 128, dtype=torch.bfloat16).requires_grad_() for _ in range(3)]
+    forms: dict[str, Callable[..., Tensor]] = dict.fromkeys(("tiled", "splash"), F.scaled_dot_product_attention)
+    if importlib.util.find_spec("jax") is None:
+        del forms["splash"]
+        _remarks[:] = ["splash did not run, since the extra `pallas` is not installed"]
+    elif device != "cpu":
+        forms["splash"] = _splash_only
+    results = []
+    for name, attend in forms.items():
+        for _ in range(1 if device == "cpu" else 2):
+            tpu.synchronize()
+            began = time.perf_counter()
+            found = _with_gradients(attend(*inputs, is_causal=True), *inputs)
+            tpu.synchronize()
+        _remarks.extend([f"{name} {(time.perf_counter() - began) * 1000:.1f} ms"] * (device != "cpu"))
+        results += found
+    return results

@@ -22,7 +22,7 @@ from torch_systolic._runtime.modes import (
     shared_blocks,
     size_buckets,
 )
-from torch_systolic.tpu import _random, amp, compiler, profiler
+from torch_systolic.tpu import _random, amp, compiler, ops, profiler
 from torch_systolic.tpu._devices import (
     Event,
     Stream,
@@ -146,6 +146,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "ops",
     "optimizers",
     "precision",
     "profiler",
@@ -173,10 +174,8 @@ def __getattr__(name: str) -> Any:
         return _C.is_started()
     if name == "default_generators":
         return _random.generators()
-    if name == "distributed":
-        return importlib.import_module("torch_systolic.tpu.distributed")
-    if name == "optimizers":
-        return importlib.import_module("torch_systolic.tpu.optimizers")
+    if name in ("distributed", "optimizers", "pallas"):
+        return importlib.import_module(f"torch_systolic.tpu.{name}")
     if name == "topology_aware_mesh":
         return __getattr__("distributed").topology_aware_mesh
     if name in ("TpuLayout", "LayoutContext", "get_device_layout_if_materialized"):

@@ -173,46 +173,6 @@ Value addr(const Value& addend, const Value& column, const Value& row, Number be
 }
 const Lowering addr_op{"addr", addr};
 
-Value int_mm(const Value& a, const Value& b) {
-  check_ranks(a, 2, b, 2);
-  check((a.dtype() == DType::s8 || a.dtype() == DType::u8) && b.dtype() == DType::s8,
-        "expected an int8 or uint8 matrix and an int8 one but got ", a.dtype(), " and ", b.dtype());
-  const DType common = a.dtype() == b.dtype() ? DType::s8 : DType::s32;
-  return plain_product(a.to(common), b.to(common), DType::s32);
-}
-const Lowering int_mm_op{"_int_mm", int_mm};
-
-// A product of float8 matrices, each with one scale, or one for each of its rows (a) or columns (b). bfloat16 holds
-// every float8 exactly, and is what the matrix unit takes.
-Value scaled_mm(const Value& a, const Value& b, const Value& a_scale, const Value& b_scale,
-                const std::optional<Value>& bias, const std::optional<Value>& result_scale,
-                std::optional<DType> out_dtype) {
-  check_ranks(a, 2, b, 2);
-  for (const Value& x : {a, b})
-    check(is_floating(x.dtype()) && byte_width(x.dtype()) == 1, "expected float8 matrices but got ", x);
-  const auto factor = [](const Value& scale, const Dims& sizes) {
-    check(scale.dtype() == DType::f32 && (scale.numel() == 1 || scale.shape() == sizes),
-          "a scale must be float32, with one element or the sizes ", sizes, ", but is ", scale);
-    return scale.numel() == 1 ? reshape(scale, {}) : scale;
-  };
-  Value y = wide_matmul(a.to(DType::bf16), b.to(DType::bf16)) * factor(a_scale, {a.size(0), 1}) *
-            factor(b_scale, {1, b.size(1)});
-  if (bias) y = y + reshape(*bias, {b.size(1)}).to(DType::f32);
-  const DType dtype = out_dtype.value_or(a.dtype());
-  return (result_scale && byte_width(dtype) == 1 ? y / factor(*result_scale, {}) : y).to(dtype);
-}
-const Lowering scaled_mm_op{"_scaled_mm", scaled_mm};
-
-// A linear layer whose int8 weights have one scale for each output feature.
-Value weight_int8pack_mm(const Value& x, const Value& weight, const Value& scales) {
-  check_ranks(x, 2, weight, 2);
-  check(is_floating(x.dtype()) && weight.dtype() == DType::s8 && scales.shape() == Dims{weight.size(0)},
-        "expected a floating-point input, int8 weights and a scale for each of their rows but got ", x, ", ", weight,
-        " and ", scales);
-  return (wide_matmul(x, swap_axes(weight, 0, 1).to(x.dtype())) * widen(scales)).to(x.dtype());
-}
-const Lowering weight_int8pack_mm_op{"_weight_int8pack_mm", weight_int8pack_mm};
-
 }  // namespace
 
 Value wide_matmul(const Value& a, const Value& b) {

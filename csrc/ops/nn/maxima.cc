@@ -2,14 +2,6 @@
 
 namespace systolic::ops {
 
-Values first_maximum(const Values& a, const Values& b) {
-  const Value larger = (b[0] > a[0]) | (eq(b[0], a[0]) & (b[1] < a[1]));
-  const Value takes_b = larger | (is_nan(b[0]) & (~is_nan(a[0]) | (b[1] > a[1])));
-  return {where(takes_b, b[0], a[0]), where(takes_b, b[1], a[1])};
-}
-
-Values first_maximum_identities(DType dtype) { return {lowest(dtype), highest(DType::s32)}; }
-
 Value plane_positions(const Type& x, int64_t spatial) {
   const Dims plane = x.shape.last(spatial);
   return broadcast_to(reshape(iota(product(plane)), plane), x.shape);

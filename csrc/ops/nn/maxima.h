@@ -5,10 +5,6 @@
 
 namespace systolic::ops {
 
-// A Reducer over (value, position) that agrees with the CPU's scan: the first largest element, or else the last NaN.
-Values first_maximum(const Values& a, const Values& b);
-Values first_maximum_identities(DType dtype);
-
 // For each element of x, its position within the last `spatial` axes.
 Value plane_positions(const Type& x, int64_t spatial);
 

@@ -1,3 +1,4 @@
+#include "ir/gather.h"
 #include "passes/tuning/rules.h"
 
 namespace systolic::tuning {
@@ -38,6 +39,17 @@ Value column_sums_by_eighths(const Value& node) {
   Value total = part(0);
   for (int64_t i = 1; i < kParts; ++i) total = total + part(i);
   return reshape(sum(total, {0}), node.shape());
+}
+
+// The plugin finds a window's maximum in an order that follows its layouts, so among equals it may not take the first.
+Value pool_gradient_by_position(const Value& node) {
+  if (node.op() != Op::select_and_scatter || node.numel() > INT32_MAX) return node;
+  const Value x = node.input(0);
+  const Value positions = reduce_window(first_maximum, {x, reshape(iota(x.numel()), x.shape())},
+                                        first_maximum_identities(x.dtype()), node.as<Window>())[1];
+  const Value sources = flatten(node.input(1).to(compute_type(x.dtype())));
+  return reshape(put(Combiner::add, zeros({sources.dtype(), {x.numel()}}), flatten(positions), sources, 0), x.shape())
+      .to(x.dtype());
 }
 
 }  // namespace systolic::tuning

@@ -10,8 +10,7 @@
 namespace systolic::tuning {
 
 Value one_hot_sum_as_pick(const Value& node);
-
-// For every platform whose fusions are decided by XLA's open source, which is all but TPUs.
+// Also for TPUs, whose compiler may share the fault.
 Value update_finished_before_write(const Value& node);
 
 // For the CPU plugin.
@@ -19,6 +18,7 @@ Value product_of_wide_operands(const Value& node);
 Value convolution_as_product(const Value& node);
 Value column_sums_by_eighths(const Value& node);
 Value extreme_by_halves(const Value& node);
+Value pool_gradient_by_position(const Value& node);
 Value sine_computed_once(const Value& node);
 Value concatenation_in_groups(const Value& node);
 

@@ -9,10 +9,11 @@ namespace systolic::tuning {
 std::shared_ptr<const Program> tuned(const Program& program, Platform platform) {
   std::vector<Rule> rules{one_hot_sum_as_pick};
   if (platform == Platform::cpu)
-    rules.insert(rules.end(), {convolution_as_product, product_of_wide_operands, column_sums_by_eighths,
-                               extreme_by_halves, sine_computed_once, concatenation_in_groups});
+    rules.insert(rules.end(),
+                 {convolution_as_product, product_of_wide_operands, column_sums_by_eighths, extreme_by_halves,
+                  pool_gradient_by_position, sine_computed_once, concatenation_in_groups});
   if (platform == Platform::tpu) rules.emplace_back(random_bits_by_element);
-  if (platform != Platform::tpu) rules.emplace_back(update_finished_before_write);
+  rules.emplace_back(update_finished_before_write);
   const Rule all = [&](Value node) {
     for (const Rule& rule : rules) node = rule(node);
     return node;

@@ -5,10 +5,9 @@
 #include "ir/reduce.h"
 #include "ir/structure.h"
 #include "ops/random/random_stream.h"
-#include "runtime/trace_scope.h"
 #include "torch/device/device.h"
 #include "torch/device/generator.h"
-#include "torch/device/strides.h"
+#include "torch/graph/region.h"
 
 namespace systolic::glue {
 namespace {
@@ -16,39 +15,9 @@ namespace {
 using runtime::Checks;
 using runtime::Lock;
 
-// A body after it has run. The worst offsets of its checks are still its own nodes, and must leave it as results.
-struct Region {
-  explicit Region(const std::vector<Type>& parameter_types) : tracer(parameter_types) {}
-
-  Tracer tracer;
-  Values results;
-  Checks checks;
-};
-
-// Returns the tensors that the body gave.
-Tensors run_in(Region& region, const TensorFunction& body, const Tensors& arguments) {
-  const Guarded<runtime::TraceScope> scope = make_guarded<runtime::TraceScope>();
-  Tensors results = body(arguments);
-  const Lock lock;
-  region.results = read_all(results);
-  region.checks = std::move(scope->checks);
-  return results;
-}
-
 Tensors all_dense_like(runtime::Device& tpu, const Tensors& models) {
   Tensors tensors;
   for (const at::TensorBase& model : models) tensors.push_back(dense_like(tpu, model));
-  return tensors;
-}
-
-Tensors new_tensors(runtime::Device& tpu, const Values& values) {
-  Tensors tensors;
-  for (const Value& value : values) {
-    const Dims strides = strides_in_order(value.shape(), range(value.rank()));
-    tensors.push_back(new_tensor(tpu, scalar_type_of(value.dtype()), array_ref(value.shape()), array_ref(strides)));
-  }
-  const Lock lock;
-  write_all(tensors, values);
   return tensors;
 }
 

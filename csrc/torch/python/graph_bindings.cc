@@ -10,6 +10,7 @@
 #include "torch/dispatch/stack_call.h"
 #include "torch/graph/graph.h"
 #include "torch/graph/graph_control.h"
+#include "torch/graph/scored_attention.h"
 #include "torch/python/bindings.h"
 
 namespace systolic::glue {
@@ -149,6 +150,15 @@ const Bindings graphs{[](py::module_& module) {
   });
   module.def("traced_scan", [](const py::list& carried, const py::list& sequences, const py::function& step) {
     return wrapped(traced_scan(tensors_among(carried), tensors_among(sequences), of_tensors(step)));
+  });
+  module.def("scored_attention", [](const py::list& inputs, double scale, const py::function& visible_keys,
+                                    const py::function& modify) {
+    return wrapped(scored_attention(tensors_among(inputs), scale, {of_tensors(visible_keys), of_tensors(modify)}));
+  });
+  module.def("scored_attention_backward", [](const py::list& inputs, double scale, const py::function& visible_keys,
+                                             const py::function& modify, const py::function& modify_backward) {
+    return wrapped(scored_attention_backward(
+        tensors_among(inputs), scale, {of_tensors(visible_keys), of_tensors(modify)}, of_tensors(modify_backward)));
   });
   module.def("behind_barrier", [](const py::args& tensors) { return wrapped(behind_barrier(tensors_among(tensors))); });
   module.def("next_draw", [](c10::Device device) { return wrapped(next_draw(tpu_of(device))); });

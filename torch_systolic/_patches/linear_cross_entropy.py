@@ -1,0 +1,30 @@
+"""Gives the device a kernel for `linear_cross_entropy`, which is a Python function and no op."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+# Each gives NotImplemented for what it does not want. The kernels, a higher layer, add theirs.
+takers: list[Callable[..., Any]] = []
+
+
+def apply(functional: ModuleType) -> None:
+    if torch.__version__ < "2.13":
+        return
+    original = functional.linear_cross_entropy
+
+    @functools.wraps(original)
+    def linear_cross_entropy(input: Any, linear_weight: Any, target: Any, **options: Any) -> Any:
+        tensors = input, linear_weight, target
+        if all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "tpu" for x in tensors):
+            is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+            for take in () if is_transformed else takers:
+                if (loss := take(*tensors, **options)) is not NotImplemented:
+                    return loss
+        return original(*tensors, **options)
+
+    functional.linear_cross_entropy = linear_cross_entropy  # type: ignore[attr-defined]
