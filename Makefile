@@ -111,6 +111,7 @@ bench: build $(VENV)/.group-test
 	python -m benchmarks host
 	python -m benchmarks depth
 	python -m benchmarks large
+	python -m benchmarks mesh
 	@echo "The TPU compiler's estimates are left out; 'make bench-compiler' prints them."
 
 bench-compiler: $(VENV)/.libtpu build $(VENV)/.group-test

@@ -66,6 +66,7 @@ nav:
       - guide/precision.md
       - guide/kernel.md
       - guide/plan.md
+      - guide/mesh.md
       - guide/parallel.md
   - Topics:
       - tpu.md
@@ -75,6 +76,7 @@ nav:
       - shapes.md
       - depth.md
       - kernels.md
+      - mesh.md
       - distributed.md
       - debugging.md
   - Reference:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chip, depth, engines, host, large, lowerings, memory, wall, workloads
+from benchmarks import chip, depth, engines, host, large, lowerings, memory, mesh, wall, workloads
 from torch_systolic.plan import MissingLibtpuError
 
 
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--tpu", default="v6e")
 
     commands.add_parser("depth", help=depth.__doc__)
+    commands.add_parser("mesh", help=mesh.__doc__)
     commands.add_parser("large", help=large.__doc__)
     commands.add_parser("host", help=host.__doc__)
     return parser
@@ -86,6 +87,9 @@ def main() -> None:
         _table(lowerings.measure(args.ops, args.tpu))
     elif args.command == "depth":
         _table(depth.measure())
+    elif args.command == "mesh":
+        _table(mesh.beside_jax())
+        _table(mesh.seventy_billion())
     elif args.command == "large":
         for rows_of in large.TABLES:
             _table(rows_of())

@@ -63,6 +63,7 @@ def surface():
         *members("torch.tpu.distributed", torch.tpu.distributed),
         *members("torch.tpu.ops", torch.tpu.ops),
         *members("torch.tpu.pallas", torch.tpu.pallas),
+        *members("torch.tpu.spmd", torch.tpu.spmd),
         *members("torch_systolic.plan", plan),
         *flags("systolic", cli._parser()),
         *variables(),

@@ -9,22 +9,62 @@ namespace {
 // Fewer than the 32 launches that a PJRT client queues by default.
 constexpr size_t kQueuedWithPeers = 24;
 
-// The most that is allocated at once beyond the program's inputs.
-int64_t peak_bytes(const Blocks& blocks, size_t input_count) {
+// The most that is allocated at once beyond the program's inputs. `types` are by slot, and those of one device's tiles.
+int64_t peak_bytes(const Blocks& blocks, const std::vector<Type>& types, size_t input_count) {
   const blocks::Sequence& sequence = blocks.sequence;
   int64_t live = 0;
   int64_t peak = 0;
   for (const blocks::Piece& piece : sequence.pieces) {
     peak = std::max(peak, live + blocks.executables[piece.program]->working_bytes());
-    for (const size_t slot : piece.outputs) live += sequence.types[slot].bytes();
+    for (const size_t slot : piece.outputs) live += types[slot].bytes();
     for (const Alias& alias : sequence.programs[piece.program]->aliases())
-      live -= sequence.types[piece.outputs[alias.output]].bytes();
-    for (const size_t slot : piece.released) live -= slot < input_count ? 0 : sequence.types[slot].bytes();
+      live -= types[piece.outputs[alias.output]].bytes();
+    for (const size_t slot : piece.released) live -= slot < input_count ? 0 : types[slot].bytes();
   }
   return peak;
 }
 
 }  // namespace
+
+Blocks BlockExecutor::side_by_side(blocks::Sequence sequence, const std::shared_ptr<const Options>& options) {
+  const auto key_of = [&](size_t i) { return ExecutableCache::Key{sequence.programs[i], options, inner()}; };
+  std::vector<ExecutableCache::Request> requests;
+  for (size_t i = 0; i < sequence.programs.size(); ++i) requests.push_back(cache_.request(key_of(i)));
+  // Whoever waits for the whole program shows the progress, and can be interrupted.
+  for (const auto& request : requests) request.future.wait();
+  Blocks blocks;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    blocks.executables.push_back(cache_.wait(key_of(i), requests[i].future));
+    if (requests[i].is_first) blocks.new_executables.push_back(blocks.executables.back());
+  }
+  blocks.sequence = std::move(sequence);
+  return blocks;
+}
+
+Blocks BlockExecutor::in_turn(blocks::Sequence sequence, const std::shared_ptr<const Options>& options,
+                              const std::shared_ptr<const Mesh>& mesh, std::vector<Sharding>& slots) {
+  Blocks blocks;
+  const auto unplaced = std::exchange(sequence.programs, {});
+  for (blocks::Piece& piece : sequence.pieces) {
+    Placement placement{mesh, {}};
+    for (const size_t slot : piece.inputs) placement.inputs.push_back(slots[slot]);
+    const auto program = std::make_shared<Program>(*unplaced[piece.program]);
+    program->set_placement(std::move(placement));
+    const ExecutableCache::Key key{program, options, inner()};
+    const ExecutableCache::Request request = cache_.request(key);
+    request.future.wait();
+    const std::shared_ptr<const Executable> executable = cache_.wait(key, request.future);
+    if (request.is_first) blocks.new_executables.push_back(executable);
+    piece.program = std::ranges::find(blocks.executables, executable) - blocks.executables.begin();
+    if (piece.program == blocks.executables.size()) {
+      blocks.executables.push_back(executable);
+      sequence.programs.push_back(executable->program);
+    }
+    for (size_t i = 0; i < piece.outputs.size(); ++i) slots[piece.outputs[i]] = executable->outputs[i];
+  }
+  blocks.sequence = std::move(sequence);
+  return blocks;
+}
 
 Executable BlockExecutor::compile(const std::shared_ptr<const Program>& program, const Options& options) {
   const auto began = std::chrono::steady_clock::now();
@@ -32,20 +72,22 @@ Executable BlockExecutor::compile(const std::shared_ptr<const Program>& program,
   if (!sequence) return inner()->compile(program, options);
 
   const auto shared_options = std::make_shared<const Options>(options);
-  const auto key_of = [&](size_t i) { return ExecutableCache::Key{sequence->programs[i], shared_options, inner()}; };
-  std::vector<ExecutableCache::Request> requests;
-  for (size_t i = 0; i < sequence->programs.size(); ++i) requests.push_back(cache_.request(key_of(i)));
-  // Whoever waits for the whole program shows the progress, and can be interrupted.
-  for (const auto& request : requests) request.future.wait();
-  auto blocks = std::make_shared<Blocks>();
-  for (size_t i = 0; i < requests.size(); ++i) {
-    blocks->executables.push_back(cache_.wait(key_of(i), requests[i].future));
-    if (requests[i].is_first) blocks->new_executables.push_back(blocks->executables.back());
+  std::vector<Type> types = sequence->types;
+  std::vector<Sharding> outputs;
+  Blocks blocks;
+  if (const std::optional<Placement>& placement = program->placement()) {
+    std::vector<Sharding> slots = placement->inputs;
+    slots.resize(types.size());
+    blocks = in_turn(std::move(*sequence), shared_options, placement->mesh, slots);
+    for (size_t slot = 0; slot < types.size(); ++slot) types[slot] = slots[slot].tile(*placement->mesh, types[slot]);
+    for (const size_t slot : blocks.sequence.outputs) outputs.push_back(slots[slot]);
+  } else {
+    blocks = side_by_side(std::move(*sequence), shared_options);
   }
-  blocks->sequence = std::move(*sequence);
-  blocks->working_bytes = peak_bytes(*blocks, program->input_count());
+  blocks.working_bytes = peak_bytes(blocks, types, program->input_count());
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-  return {program, nullptr, "blocks", took.count(), std::move(blocks)};
+  return {program,           nullptr, "blocks", took.count(), std::make_shared<const Blocks>(std::move(blocks)),
+          std::move(outputs)};
 }
 
 pjrt::Launch BlockExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
@@ -87,7 +129,7 @@ pjrt::Launch BlockExecutor::launch(const Executable& executable, const pjrt::Dev
   }
   pjrt::Launch whole{{}, std::move(events.back())};
   events.pop_back();
-  whole.done->include(std::move(events));
+  whole.done->include(events);
   for (const size_t slot : sequence.outputs) whole.outputs.push_back(std::move(made[slot]));
   return whole;
 }

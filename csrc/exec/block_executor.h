@@ -21,6 +21,11 @@ class BlockExecutor : public ForwardingExecutor {
                       std::span<const Type* const> output_types) override;
 
  private:
+  Blocks side_by_side(blocks::Sequence sequence, const std::shared_ptr<const Options>& options);
+  // On a mesh, a piece's inputs are sharded as XLA chose for the pieces before it. It fills that in, by slot.
+  Blocks in_turn(blocks::Sequence sequence, const std::shared_ptr<const Options>& options,
+                 const std::shared_ptr<const Mesh>& mesh, std::vector<Sharding>& slots);
+
   ExecutableCache& cache_;
 };
 

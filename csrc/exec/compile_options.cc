@@ -45,7 +45,8 @@ pjrt::CompileOptions combined(const ModuleInterface& module, pjrt::Options ours,
     entry->second = extends ? text(std::get<std::string>(entry->second), ",", *more) : value;
   }
   return {.overrides = std::move(ours),
-          .replica_devices = {module.replica_devices.begin(), module.replica_devices.end()}};
+          .replica_devices = {module.replica_devices.begin(), module.replica_devices.end()},
+          .partition_devices = {module.partition_devices.begin(), module.partition_devices.end()}};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "exec/partitions.h"
 #include "ir/attributes.h"
 #include "ir/replay.h"
 #include "ir/structure.h"
@@ -82,7 +83,13 @@ Target DryExecutor::target() const {
 pjrt::Launch DryExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                                  std::span<const Type* const> output_types) {
   pjrt::Launch launched;
-  for (const Type* type : output_types) launched.outputs.push_back(pjrt::placeholder(device, *type));
+  const std::optional<Placement>& placement = executable.program->placement();
+  for (size_t i = 0; i < output_types.size(); ++i) {
+    const Type& type = *output_types[i];
+    launched.outputs.push_back(placement
+                                   ? placeholder_tiles(*target().client, placement->mesh, executable.outputs[i], type)
+                                   : pjrt::placeholder(device, type));
+  }
   const KnownPart part = known_part(*executable.program, inputs.buffers);
   if (!part.program) return launched;
   std::vector<const pjrt::Buffer*> buffers;

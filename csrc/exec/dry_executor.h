@@ -17,13 +17,15 @@ class DryExecutor final : public ForwardingExecutor {
       : ForwardingExecutor(std::move(inner)), executables_(executables), options_(std::move(options)) {}
 
   Target target() const override;
-  Executable compile(const std::shared_ptr<const Program>& program, const Options&) override {
-    return {program, nullptr, "dry run"};
+  Executable compile(const std::shared_ptr<const Program>& program, const Options& options) override {
+    // Only the compiler knows how a partitioned program's results are sharded.
+    return program->placement() ? inner()->compile(program, options) : Executable{program, nullptr, "dry run"};
   }
   // It may have to compile the small part.
   bool launch_waits(const Executable&) const override { return true; }
   pjrt::Launch launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                       std::span<const Type* const> output_types) override;
+  bool can_allocate(int64_t) override { return true; }
   bool keeps(const Type& type) const override;
   std::shared_ptr<pjrt::Buffer> upload(const pjrt::Device& device, const Type& type, const void* data) override;
   void download(const pjrt::Buffer& buffer, void* destination) override;

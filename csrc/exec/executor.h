@@ -48,6 +48,8 @@ struct Executable {
   std::string_view source;
   double seconds = 0;
   std::shared_ptr<const Blocks> blocks = nullptr;
+  // By output, for a program with a placement.
+  std::vector<Sharding> outputs = {};
 
   // Equal where the same programs are launched in the same order.
   uint64_t fingerprint() const {
@@ -57,7 +59,7 @@ struct Executable {
       hash = mix(hash, blocks->sequence.programs[piece.program]->hash());
     return hash;
   }
-  // What a run allocates beyond its inputs.
+  // What a run allocates beyond its inputs, on each of its devices.
   int64_t working_bytes() const {
     if (blocks) return blocks->working_bytes;
     return loaded ? loaded->working_bytes() : 0;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "exec/compile_options.h"
+#include "exec/partitions.h"
 #include "ir/origin.h"
 #include "pjrt/cpu_imports.h"
 #include "pjrt/large_blocks.h"
@@ -58,6 +59,12 @@ PjrtExecutor::PjrtExecutor(const std::string& plugin_path, const pjrt::Options& 
 PjrtExecutor::~PjrtExecutor() = default;
 
 Executable PjrtExecutor::compile(const std::shared_ptr<const Program>& program, const Options& options) {
+  Executable executable = load_or_compile(program, options);
+  if (program->placement()) executable.outputs = output_shardings(*executable.loaded, *program);
+  return executable;
+}
+
+Executable PjrtExecutor::load_or_compile(const std::shared_ptr<const Program>& program, const Options& options) {
   if (platform_ == Platform::cpu) services_.executables.keep_mappings_for(*program);
   const auto tuned = tuned_for(*program, platform_, options);
   const std::string stablehlo = to_stablehlo(*tuned);
@@ -91,12 +98,24 @@ bool PjrtExecutor::launch_waits(const Executable& executable) const {
 
 pjrt::Launch PjrtExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                                   std::span<const Type* const> output_types) {
-  std::vector<PJRT_Buffer*> raw;
-  raw.reserve(inputs.buffers.size());
-  for (const pjrt::Buffer* buffer : inputs.buffers) raw.push_back(buffer->raw());
-  pjrt::Launch launched = executable.loaded->launch(device, raw, inputs.withheld, output_types);
+  pjrt::Launch launched;
+  if (executable.program->placement()) {
+    launched = launch_on_mesh(*this, executable, inputs, output_types);
+  } else {
+    // What owes nothing to a sharded tensor can still have been computed beside one, and so be on its mesh.
+    std::vector<std::shared_ptr<pjrt::Buffer>> moved;
+    std::vector<PJRT_Buffer*> raw;
+    raw.reserve(inputs.buffers.size());
+    for (const pjrt::Buffer* buffer : inputs.buffers)
+      raw.push_back(buffer->shards() != nullptr ? moved.emplace_back(copy(*buffer, device))->raw() : buffer->raw());
+    launched = executable.loaded->launch(device, raw, inputs.withheld, output_types);
+  }
   services_.counts.add(&Stats::executions);
   return launched;
+}
+
+std::shared_ptr<pjrt::Buffer> PjrtExecutor::copy(const pjrt::Buffer& buffer, const pjrt::Device& device) {
+  return buffer.shards() != nullptr ? gathered(*this, buffer, device) : buffer.copy_to(device);
 }
 
 // The CPU plugin allocates only after it has consumed the donated inputs, so its own failure would cost the weights.

@@ -31,12 +31,12 @@ class PjrtExecutor final : public Executor {
   std::shared_ptr<pjrt::Buffer> upload(const pjrt::Device& device, const Type& type, const void* data) override {
     return client_.upload(device, type, data);
   }
-  std::shared_ptr<pjrt::Buffer> copy(const pjrt::Buffer& buffer, const pjrt::Device& device) override {
-    return buffer.copy_to(device);
-  }
+  std::shared_ptr<pjrt::Buffer> copy(const pjrt::Buffer& buffer, const pjrt::Device& device) override;
   void download(const pjrt::Buffer& buffer, void* destination) override { buffer.download(destination); }
 
  private:
+  Executable load_or_compile(const std::shared_ptr<const Program>& program, const Options& options);
+
   std::unique_ptr<const pjrt::Plugin> plugin_;
   pjrt::Client client_;
   Platform platform_;

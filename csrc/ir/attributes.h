@@ -1,6 +1,7 @@
 // The attributes of each primitive that has some. pack() makes a node's words of one, and `as<T>()` reads them back.
 #pragma once
 
+#include "base/sharding.h"
 #include "ir/elementwise.h"
 #include "ir/gather.h"
 #include "ir/kernels.h"
@@ -21,6 +22,11 @@ struct Axis {
 // broadcast, transpose, reverse, reduce_many.
 struct Axes {
   Dims axes;
+};
+
+struct Constraint {
+  int64_t mesh;
+  Sharding sharding;
 };
 
 struct Compare {

@@ -88,6 +88,8 @@ enum class Op : uint8_t {
   constant,
   iota,
   bitcast,
+  // The identity, with the wish that its result be sharded in a certain way.
+  constraint,
   broadcast,
   reshape,
   transpose,
@@ -143,8 +145,8 @@ inline constexpr auto kOpTraits = [] {
 #undef SYSTOLIC_OP
   mark(&OpTraits::is_program_input, {Op::buffer, Op::number, Op::parameter});
   mark(&OpTraits::moves_data,
-       {Op::constant, Op::iota, Op::bitcast, Op::broadcast, Op::reshape, Op::transpose, Op::reverse, Op::slice,
-        Op::dynamic_slice, Op::dynamic_update_slice, Op::pad, Op::concatenate, Op::gather});
+       {Op::constant, Op::iota, Op::bitcast, Op::constraint, Op::broadcast, Op::reshape, Op::transpose, Op::reverse,
+        Op::slice, Op::dynamic_slice, Op::dynamic_update_slice, Op::pad, Op::concatenate, Op::gather});
   mark(&OpTraits::has_many_results,
        {Op::reduce_many, Op::reduce_window_many, Op::sort, Op::top_k, Op::random_bits, Op::custom_call, Op::barrier,
         Op::collective, Op::while_loop, Op::branch, Op::call});

@@ -51,7 +51,7 @@ auto fields_of(Struct& whole) {
   }
 }
 
-// A list is its length and then its items, but the list that ends the words needs no length.
+// A list is its length and then its items, but a list of numbers that ends the words needs no length.
 template <class Field>
 void write(Dims& out, const Field& field, bool is_last) {
   if constexpr (std::is_scalar_v<Field>) {
@@ -60,7 +60,7 @@ void write(Dims& out, const Field& field, bool is_last) {
     size_t left = field_count<Field>();
     std::apply([&](const auto&... inner) { (write(out, inner, --left == 0 && is_last), ...); }, fields_of(field));
   } else {
-    if (!is_last) out.push_back(std::ssize(field));
+    if (!is_last || !std::is_scalar_v<std::decay_t<decltype(field[0])>>) out.push_back(std::ssize(field));
     for (const auto& item : field) write(out, item, false);
   }
 }
@@ -75,7 +75,7 @@ void read(std::span<const int64_t>& words, Field& field, bool is_last) {
     std::apply([&](auto&... inner) { (read(words, inner, --left == 0 && is_last), ...); }, fields_of(field));
   } else {
     size_t count = words.size();
-    if (!is_last) read(words, count, false);
+    if (!is_last || !std::is_scalar_v<std::decay_t<decltype(field[0])>>) read(words, count, false);
     field.resize(count, {});
     for (auto& item : field) read(words, item, false);
   }

@@ -68,6 +68,9 @@ Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector
 uint64_t Program::hash() const {
   uint64_t sum = 0;
   for (const Alias& alias : aliases_) sum = sum * 0x100000001b3ULL + ((alias.input + 1) << 32 | alias.output);
+  for (size_t i = 0; placement_ && i < input_count_; ++i) {
+    for (const auto& [dimension, axis] : placement_->inputs[i].splits) sum = mix(sum, i << 16 | dimension << 8 | axis);
+  }
   return mix(hash_, sum);
 }
 
@@ -115,6 +118,7 @@ std::vector<Instruction> Program::instructions() const {
 bool Program::operator==(const Program& other) const {
   const auto same = [](const auto& a, const auto& b) { return a == b || *a == *b; };
   return hash_ == other.hash_ && words_ == other.words_ && outputs_ == other.outputs_ && aliases_ == other.aliases_ &&
+         placement_ == other.placement_ &&
          std::equal(functions_.begin(), functions_.end(), other.functions_.begin(), other.functions_.end(), same);
 }
 

@@ -2,9 +2,11 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "base/sharding.h"
 #include "ir/graph.h"
 
 namespace systolic {
@@ -58,6 +60,9 @@ class Program {
   const std::vector<int64_t>& outputs() const { return outputs_; }
   const std::vector<Alias>& aliases() const { return aliases_; }
   void set_aliases(std::vector<Alias> aliases) { aliases_ = std::move(aliases); }
+  // Nothing for a program that runs on one device. That ignores its constraints.
+  const std::optional<Placement>& placement() const { return placement_; }
+  void set_placement(std::optional<Placement> placement) { placement_ = std::move(placement); }
   size_t input_count() const { return input_count_; }
   // Whether it, or a function that it calls, needs other devices to run it too.
   bool has_collective() const { return has_collective_; }
@@ -72,13 +77,14 @@ class Program {
   std::vector<std::shared_ptr<const Program>> functions_;
   std::vector<int64_t> outputs_;
   std::vector<Alias> aliases_;
+  std::optional<Placement> placement_;
   // By instruction, up to the last that has one.
   std::vector<OriginRef> origins_;
   // By instruction.
   std::vector<uint64_t> serials_;
   size_t size_;
   size_t input_count_;
-  // Of all but the aliases.
+  // Of all but the aliases and the placement.
   uint64_t hash_ = 0;
   uint64_t wiring_hash_ = 0;
   bool has_collective_ = false;

@@ -214,4 +214,8 @@ Value stack(const Values& parts, int64_t axis) {
   return concatenate(layers, axis);
 }
 
+Value constrain(const Value& x, int64_t mesh, const Sharding& sharding) {
+  return make_node(Op::constraint, x.type(), x, pack(attributes::Constraint{mesh, sharding}));
+}
+
 }  // namespace systolic

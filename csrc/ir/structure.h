@@ -1,6 +1,7 @@
 // Primitives that make arrays or move their elements. An `axis` may be negative; lists of axes may not.
 #pragma once
 
+#include "base/sharding.h"
 #include "ir/number.h"
 
 namespace systolic {
@@ -47,5 +48,7 @@ Value pad_axis(const Value& x, const Operand& fill, int64_t axis, int64_t before
 
 Value concatenate(const Values& parts, int64_t axis);
 Value stack(const Values& parts, int64_t axis);
+
+Value constrain(const Value& x, int64_t mesh, const Sharding& sharding);
 
 }  // namespace systolic

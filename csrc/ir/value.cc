@@ -49,6 +49,16 @@ Value new_node(Op op, Type&& type, std::span<const Value> inputs, Dims&& attribu
     node.inputs.push_back(input.node());
     ++input.node()->references;
     node.ancestry_hash = mix(node.ancestry_hash, input.node()->ancestry_hash);
+    if (const uint16_t mesh = input.node()->mesh; mesh != 0) [[unlikely]] {
+      check(node.mesh == 0 || node.mesh == mesh,
+            "the tensors are sharded over two different meshes; move one with mark_sharding(x.cpu().to('tpu'), ...)");
+      node.mesh = mesh;
+    }
+  }
+  if (op == Op::constraint) {
+    check(node.mesh == 0 || node.mesh == node.attributes[0],
+          "the tensor is sharded over another mesh already; mark a copy, x.cpu().to('tpu')");
+    node.mesh = node.attributes[0];
   }
   return value;
 }

@@ -34,6 +34,8 @@ struct NodeExtras {
 struct Node {
   uint32_t references = 0;
   Op op = Op::constant;
+  // The number of the mesh of any sharded array that leads here, or 0.
+  uint16_t mesh = 0;
   // Scratch space of the latest walk (see graph.h).
   uint32_t position = 0;
   uint32_t uses = 0;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/boxes.h"
 #include "base/waiting.h"
 #include "pjrt/deadlines.h"
 #include "pjrt/named_values.h"
@@ -31,6 +32,19 @@ PJRT_Client* create_client(const Plugin& plugin, const Options& options) {
 void await_copy(const Plugin& plugin, PJRT_Event* raw) {
   const Handle<PJRT_Event> owner(raw, {&plugin});
   PJRT_CALL(plugin, PJRT_Event_Await, .event = raw);
+}
+
+void download_tiles(const Shards& shards, const Type& whole, void* destination) {
+  const Type& tile = shards.tiles[0]->type();
+  std::vector<char> bytes(tile.bytes());
+  std::vector<Dims> done;
+  for (int64_t partition = 0; partition < shards.mesh->size(); ++partition) {
+    const Dims start = shards.sharding.tile_start(*shards.mesh, whole.shape, partition);
+    if (std::ranges::count(done, start) > 0) continue;
+    done.push_back(start);
+    shards.tiles[partition]->download(bytes.data());
+    copy_box(tile, {bytes.data(), tile.shape}, {static_cast<char*>(destination), whole.shape, start});
+  }
 }
 
 struct ReadyCallback {
@@ -99,10 +113,18 @@ Buffer::Buffer(const Device& device, PJRT_Buffer* raw, Type type)
   device_->buffer_bytes += type_.bytes();
 }
 
-Buffer::~Buffer() { device_->buffer_bytes -= type_.bytes(); }
+Buffer::Buffer(Shards shards, Type type)
+    : device_(shards.tiles[0]->device_),
+      shards_(std::make_unique<const Shards>(std::move(shards))),
+      type_(std::move(type)) {}
+
+Buffer::~Buffer() {
+  if (!shards_) device_->buffer_bytes -= type_.bytes();
+}
 
 void Buffer::download(void* destination) const {
   check(!is_placeholder(*this), kPlaceholderError);
+  if (shards_) return download_tiles(*shards_, type_, destination);
   // Without a layout the bytes come in the buffer's own axis order, which a TPU chooses freely.
   Dims minor_to_major = range(type_.rank());
   std::reverse(minor_to_major.begin(), minor_to_major.end());
@@ -126,6 +148,33 @@ std::shared_ptr<Buffer> Buffer::copy_to(const Device& device) const {
   if (is_placeholder(*this)) return placeholder(device, type_);
   const auto copy = PJRT_CALL(*device.plugin, PJRT_Buffer_CopyToDevice, .buffer = raw(), .dst_device = device.raw);
   return std::make_shared<Buffer>(device, copy.dst_buffer, type_);
+}
+
+const Buffer& Buffer::replica_on(const Device& device) const {
+  if (&device == device_) return *this;
+  const std::scoped_lock lock(replicas_mutex_);
+  std::erase_if(replicas_, [&](const auto& one) { return one->device_ == &device && one->is_consumed(); });
+  const auto found = std::ranges::find(replicas_, &device, [](const auto& one) { return one->device_; });
+  return found != replicas_.end() ? **found : *replicas_.emplace_back(copy_to(device));
+}
+
+std::string optimized_program(const Plugin& plugin, PJRT_Executable* executable) {
+  // The first call gives the size.
+  PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
+  PJRT_CALL(plugin, PJRT_Executable_OptimizedProgram, .executable = executable, .program = &program);
+  std::string code(program.code_size, '\0');
+  program.code = code.data();
+  PJRT_CALL(plugin, PJRT_Executable_OptimizedProgram, .executable = executable, .program = &program);
+  const std::string_view format(program.format, program.format_size);
+  check(format == "hlo_with_config", "the PJRT plugin gave its optimised program in the unknown format ", format);
+  return code;
+}
+
+std::string Executable::optimized_program() const {
+  const Plugin& plugin = *handle_.get_deleter().plugin;
+  const Handle<PJRT_Executable> program(
+      PJRT_CALL(plugin, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = handle_.get()).executable, {&plugin});
+  return pjrt::optimized_program(plugin, program.get());
 }
 
 Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* raw) : handle_(raw, {&plugin}) {
@@ -159,6 +208,34 @@ Launch Executable::launch(const Device& device, std::span<PJRT_Buffer* const> in
   return result;
 }
 
+std::vector<Launch> Executable::launch(std::span<const Device* const> devices,
+                                       const std::vector<std::vector<PJRT_Buffer*>>& inputs,
+                                       std::span<const int64_t> withheld, const std::vector<Type>& tile_types) const {
+  PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .non_donatable_input_indices = withheld.data(),
+                              .num_non_donatable_input_indices = withheld.size()};
+  std::vector outputs(devices.size(), std::vector<PJRT_Buffer*>(tile_types.size()));
+  std::vector<PJRT_Buffer* const*> input_lists;
+  std::vector<PJRT_Buffer**> output_lists;
+  for (size_t i = 0; i < devices.size(); ++i) {
+    check(std::ranges::find(inputs[i], nullptr) == inputs[i].end(), kPlaceholderError);
+    input_lists.push_back(inputs[i].data());
+    output_lists.push_back(outputs[i].data());
+  }
+  std::vector<PJRT_Event*> done(devices.size());
+  const Plugin& plugin = *devices[0]->plugin;
+  PJRT_CALL(plugin, PJRT_LoadedExecutable_Execute, .executable = handle_.get(), .options = &options,
+            .argument_lists = input_lists.data(), .num_devices = devices.size(), .num_args = inputs[0].size(),
+            .output_lists = output_lists.data(), .device_complete_events = done.data());
+  std::vector<Launch> launches(devices.size());
+  for (size_t i = 0; i < devices.size(); ++i) {
+    launches[i].done = std::make_shared<Event>(plugin, done[i]);
+    for (size_t j = 0; j < tile_types.size(); ++j)
+      launches[i].outputs.push_back(std::make_shared<Buffer>(*devices[i], outputs[i][j], tile_types[j]));
+  }
+  return launches;
+}
+
 Client::Client(const Plugin& plugin, const Options& options)
     : plugin_(plugin), handle_(create_client(plugin, options), {&plugin}) {
   const auto name = PJRT_CALL(plugin, PJRT_Client_PlatformName, .client = handle_.get());
@@ -168,6 +245,8 @@ Client::Client(const Plugin& plugin, const Options& options)
     Device& device = devices_.emplace_back();
     device.plugin = &plugin;
     device.raw = raw;
+    auto* description = PJRT_CALL(plugin, PJRT_Device_GetDescription, .device = raw).device_description;
+    device.id = PJRT_CALL(plugin, PJRT_DeviceDescription_Id, .device_description = description).id;
   }
   check(!devices_.empty(), "the PJRT plugin for ", platform_, " found no device");
 }

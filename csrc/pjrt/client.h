@@ -4,11 +4,12 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "base/type.h"
+#include "base/sharding.h"
 #include "pjrt/options.h"
 
 struct PJRT_Buffer;
@@ -41,7 +42,9 @@ class Event {
   // whatever interrupts the waits of base/waiting.h.
   void wait(bool is_interruptible = true) const;
   // Makes it stand for that work too. Call it before the event is shared.
-  void include(std::vector<std::shared_ptr<Event>> earlier) { earlier_ = std::move(earlier); }
+  void include(const std::vector<std::shared_ptr<Event>>& earlier) {
+    earlier_.insert(earlier_.end(), earlier.begin(), earlier.end());
+  }
 
  private:
   Handle<PJRT_Event> handle_;
@@ -51,6 +54,8 @@ class Event {
 struct Device {
   const Plugin* plugin;
   PJRT_Device* raw;
+  // Among all hosts' devices.
+  int64_t id = 0;
   // The size of all Buffers that exist.
   mutable std::atomic<int64_t> buffer_bytes = 0;
 
@@ -58,26 +63,48 @@ struct Device {
   std::optional<int64_t> memory_limit() const;
 };
 
+class Buffer;
+
+// The tiles of an array that is spread over a mesh, by partition.
+struct Shards {
+  std::shared_ptr<const Mesh> mesh;
+  Sharding sharding;
+  std::vector<std::shared_ptr<Buffer>> tiles;
+};
+
+// An array on one device, or on a mesh.
 class Buffer {
  public:
   Buffer(const Device& device, PJRT_Buffer* raw, Type type);
+  Buffer(Shards shards, Type type);
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer();
 
-  PJRT_Buffer* raw() const { return handle_.get(); }
+  // Of the first tile, on a mesh.
+  PJRT_Buffer* raw() const { return shards_ ? shards_->tiles[0]->raw() : handle_.get(); }
+  const Device& device() const { return *device_; }
+  // Null for one device.
+  const Shards* shards() const { return shards_.get(); }
   const Type& type() const { return type_; }
   // Waits for the data and writes type().bytes() of it, in row-major order.
   void download(void* destination) const;
   // Whether a launch has taken it as a donation.
   bool is_consumed() const;
+  // These two are for an array on one device. A replica is itself, or a copy that is kept for the next time.
   std::shared_ptr<Buffer> copy_to(const Device& device) const;
+  const Buffer& replica_on(const Device& device) const;
 
  private:
   const Device* device_;
+  std::unique_ptr<const Shards> shards_;
+  mutable std::mutex replicas_mutex_;
+  mutable std::vector<std::shared_ptr<Buffer>> replicas_;
   Handle<PJRT_Buffer> handle_;
   Type type_;
 };
+
+std::string optimized_program(const Plugin& plugin, PJRT_Executable* executable);
 
 struct Launch {
   std::vector<std::shared_ptr<Buffer>> outputs;
@@ -93,6 +120,12 @@ class Executable {
   // Returns once the run is queued. Inputs that the program aliases are consumed, unless they are `withheld`.
   Launch launch(const Device& device, std::span<PJRT_Buffer* const> inputs, std::span<const int64_t> withheld,
                 std::span<const Type* const> output_types) const;
+  // The same for a partitioned program. `inputs` are by partition, and so are the results.
+  std::vector<Launch> launch(std::span<const Device* const> devices,
+                             const std::vector<std::vector<PJRT_Buffer*>>& inputs, std::span<const int64_t> withheld,
+                             const std::vector<Type>& tile_types) const;
+  // As xla.HloModuleProtoWithConfig.
+  std::string optimized_program() const;
   // Only a client with the same Client::fingerprint() can load it.
   std::string serialize() const;
 

@@ -13,7 +13,10 @@ enum : uint8_t {
   kDeviceOrdinal = 1,
   kReplicas = 4,
   kPartitions = 5,
+  kSpmd = 6,
   kAssignment = 9,
+  kShardsOutputs = 12,
+  kShardy = 19,
   kOptimizationLevel = 24,
   kMemoryFittingLevel = 25
 };
@@ -41,6 +44,12 @@ Message assignment_message(const std::vector<int64_t>& ids) {
       .message(kComputationDevices, devices);
 }
 
+Message partitions_message(const std::vector<int64_t>& ids) {
+  Message assignment = Message().integer(kReplicaCount, 1).integer(kComputationCount, std::ssize(ids));
+  for (const int64_t id : ids) assignment.message(kComputationDevices, Message().integer(kDeviceIds, id));
+  return assignment;
+}
+
 }  // namespace
 
 std::string CompileOptions::serialize() const {
@@ -48,7 +57,12 @@ std::string CompileOptions::serialize() const {
   if (tuples_arguments) options.integer(kTupled, 1);
   // Left out, the counts would arrive as 0, and the ordinal as a choice of device 0.
   const int64_t replicas = std::max<int64_t>(std::ssize(replica_devices), 1);
-  Message build = Message().integer(kDeviceOrdinal, -1).integer(kReplicas, replicas).integer(kPartitions, 1);
+  Message build = Message().integer(kDeviceOrdinal, -1).integer(kReplicas, replicas);
+  build.integer(kPartitions, std::max<int64_t>(std::ssize(partition_devices), 1));
+  if (!partition_devices.empty()) {
+    build.integer(kSpmd, 1).integer(kShardy, 1).integer(kShardsOutputs, 1);
+    build.message(kAssignment, partitions_message(partition_devices));
+  }
   if (!replica_devices.empty()) build.message(kAssignment, assignment_message(replica_devices));
   // Users name these as flags, but they are fields of their own.
   Options flags = overrides;
@@ -56,7 +70,7 @@ std::string CompileOptions::serialize() const {
     if (const auto level = flags.extract(name)) build.integer(field, std::get<int64_t>(level.mapped()));
   }
   options.message(kBuildOptions, build);
-  options.integer(kPortable, replica_devices.empty() ? 1 : 0);
+  options.integer(kPortable, replica_devices.empty() && partition_devices.empty() ? 1 : 0);
   // A debug_options message would replace all of XLA's defaults; overrides change only what they name.
   for (const auto& [name, value] : flags) {
     options.message(kOverrides, Message().string(kMapKey, name).message(kMapValue, override_message(value)));

@@ -19,6 +19,8 @@ struct CompileOptions {
   bool tuples_arguments = false;
   // The ids of the devices that run it together. Empty for a program that runs on any one device.
   std::vector<int64_t> replica_devices = {};
+  // Or else those that Shardy partitions it over.
+  std::vector<int64_t> partition_devices = {};
 
   // As xla.CompileOptionsProto.
   std::string serialize() const;

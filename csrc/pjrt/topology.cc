@@ -24,18 +24,6 @@ PJRT_TopologyDescription* create(const Plugin& plugin, const std::string& name, 
       .topology;
 }
 
-std::string optimized_program(const Plugin& plugin, PJRT_Executable* executable) {
-  // The first call gives the size.
-  PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
-  PJRT_CALL(plugin, PJRT_Executable_OptimizedProgram, .executable = executable, .program = &program);
-  std::string code(program.code_size, '\0');
-  program.code = code.data();
-  PJRT_CALL(plugin, PJRT_Executable_OptimizedProgram, .executable = executable, .program = &program);
-  const std::string_view format(program.format, program.format_size);
-  check(format == "hlo_with_config", "the PJRT plugin gave its optimised program in the unknown format ", format);
-  return code;
-}
-
 }  // namespace
 
 Topology::Topology(const std::string& plugin_path, const std::string& name, const Options& options)

@@ -20,6 +20,7 @@ Extraction::Extraction(Batch batch) : batch_(std::move(batch)) {
   while (take_hanging_checks()) roots = walk(unfinished);
   // A check lets go of its worst offset when it is launched.
   for (const auto& one : batch_.checks) ++one->worst_offset.node()->uses;
+  for (const Node* root : roots) mesh_ = std::max(mesh_, root->mesh);
   find_outputs(roots);
   find_donors();
   program_ = std::make_shared<const Program>(*graph_, outputs_, find_aliases(donors_, types_));
@@ -90,7 +91,8 @@ void Extraction::find_donors() {
   for (size_t i = 0; i < inputs.size(); ++i) {
     check(inputs[i]->op != Op::parameter,
           "the value of a tensor cannot be read while a function of it is being traced");
-    donors_[i].is_free = can_donate(*inputs[i]);
+    // On a mesh, an output that takes over an input gets its sharding too.
+    donors_[i].is_free = mesh_ == 0 && can_donate(*inputs[i]);
     types_.inputs.push_back(&inputs[i]->type);
   }
 }

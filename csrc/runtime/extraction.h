@@ -35,6 +35,9 @@ class Extraction {
   // Whether the output is the next value of a storage that has been computed before.
   bool replaces_a_value(size_t output) const { return replaces_[output]; }
 
+  // The number of the mesh that the work is for, or 0.
+  uint16_t mesh() const { return mesh_; }
+
   const Checks& checks() const { return batch_.checks; }
   // The output that holds their worst offsets, if there are any.
   const Value& check_results() const { return check_results_; }
@@ -52,6 +55,7 @@ class Extraction {
   Batch batch_;
   Value check_results_;
   bool has_guarded_nodes_ = false;
+  uint16_t mesh_ = 0;
   std::optional<Graph> graph_;
   std::vector<Node*> outputs_;
   std::vector<bool> replaces_;

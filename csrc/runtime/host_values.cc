@@ -169,6 +169,7 @@ class Evaluator {
         for (int64_t i = 0; i < shape[axis]; ++i) counts[i] = wrapped(i, node.dtype());
         return spread(dense(std::move(counts), {shape[axis]}), shape, {axis});
       }
+      case Op::constraint: return input(node, 0);
       case Op::reshape: return reshaped(input(node, 0), shape);
       case Op::broadcast: return spread(input(node, 0), shape, node.as<attributes::Axes>().axes);
       case Op::transpose: return spread(input(node, 0), shape, inverse_permutation(node.as<attributes::Axes>().axes));

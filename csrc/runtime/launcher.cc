@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/waiting.h"
+#include "exec/partitions.h"
 #include "ir/attributes.h"
 #include "ir/structure.h"
 #include "runtime/live_tensors.h"
@@ -38,7 +39,13 @@ class Launcher::Run {
       is_stale_ = false;
       work_.reset();
       launcher_.wait_for_sequence(lock_);
-      if (work_.emplace(job_.collect()).is_empty()) return;
+      Batch batch = job_.collect();
+      if (!runtime_.meshes.is_empty() && first_mesh_of(batch)) {
+        batch = {};
+        launcher_.run(lock_, {[&] { return first_mesh_of(job_.collect()).value_or(Batch{}); }, job_.reason, job_.work});
+        continue;
+      }
+      if (work_.emplace(std::move(batch)).is_empty()) return;
       if (!find_schedule()) continue;
       if (!schedule_.pieces.empty()) {
         run_pieces();
@@ -54,6 +61,7 @@ class Launcher::Run {
     Value value;
     std::shared_ptr<const Array> array;
     Type wanted;
+    size_t input;
   };
 
   // Like each stage, it returns whether the extraction is still good.
@@ -69,11 +77,13 @@ class Launcher::Run {
 
   bool find_schedule() {
     const std::shared_ptr<const Program>& exact = work_->program();
+    // On a mesh, another thread may have changed how the inputs are sharded.
+    if (work_->mesh() != 0) executable_ = nullptr;
     if (scheduled_ && *scheduled_ == *exact) return true;
     scheduled_ = exact;
     schedule_ = {};
     executable_ = nullptr;
-    future_ = runtime_.executables.find(key_of(exact));
+    future_ = runtime_.executables.find(key_of(placed(exact, *work_, work_->types(), runtime_.meshes)));
     if (future_) return !has_padded_input() || prefer_padded();
     const cuts::Freedom freedom{job_.may_cut, runtime_.settings.size_buckets,
                                 job_.reason == cuts::Reason::changing_ops};
@@ -100,7 +110,9 @@ class Launcher::Run {
     if (!is_fresh) scheduled_ = nullptr;
     if (!is_fresh || !padding || !padding->padded) return is_fresh;
     padded_types_ = types_of(*padding->padded);
-    if (runtime_.executables.find(key_of(with_aliases(padding->padded)))) schedule_.padding = std::move(*padding);
+    if (runtime_.executables.find(
+            key_of(placed(with_aliases(padding->padded), *work_, padded_types_, runtime_.meshes))))
+      schedule_.padding = std::move(*padding);
     return true;
   }
 
@@ -162,8 +174,10 @@ class Launcher::Run {
     if (padded) {
       padded_types_ = types_of(*padded);
       program_ = with_aliases(padded);
-      future_ = runtime_.executables.find(key_of(program_));
     }
+    program_ = placed(program_, *work_, types(), runtime_.meshes);
+    if (padded || work_->mesh() != 0) future_ = runtime_.executables.find(key_of(program_));
+    if (work_->mesh() != 0) schedule_.padding.anticipated.clear();
     if (future_ && schedule_.padding.anticipated.empty() &&
         future_->wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
       executable_ = runtime_.executable_for(key_of(program_), *future_);
@@ -177,6 +191,9 @@ class Launcher::Run {
       executable_ = runtime_.compile(wanted).back();
     });
   }
+
+  std::shared_ptr<const Mesh> mesh() const { return program_->placement() ? program_->placement()->mesh : nullptr; }
+  Sharding sharding_of(size_t input) const { return mesh() ? program_->placement()->inputs[input] : Sharding{}; }
 
   bool gather_inputs() {
     std::vector<Misfit> misfits;
@@ -197,9 +214,10 @@ class Launcher::Run {
       const auto found = dry_inputs_.find(input.serial);
       const Array& array = found == dry_inputs_.end() ? *input.array : *found->second;
       if (array.lost) throw Error(*array.lost);
-      const bool fits = array.buffer && array.buffer->type().shape == types().inputs[i]->shape;
+      const bool fits = array.buffer && array.buffer->type().shape == types().inputs[i]->shape &&
+                        !(array.host && mesh() && exec::sharding_on(*mesh(), array.buffer.get()) != sharding_of(i));
       fits ? buffers_.push_back(array.buffer.get())
-           : misfits.push_back({Value(&input), input.array, *types().inputs[i]});
+           : misfits.push_back({Value(&input), input.array, *types().inputs[i], i});
     }
     if (const auto& padded = schedule_.padding.padded) {
       for (const auto& [dtype, symbol, bits] : padded->size_inputs)
@@ -215,8 +233,14 @@ class Launcher::Run {
       for (const NumberKey& key : numbers)
         sent.push_back(executor_->upload(device_.memory().device, {key.dtype, {}}, &key.bits));
       std::vector<Misfit*> on_device;
-      for (Misfit& one : misfits)
-        one.array->host ? void(one.array = send(device_, *one.array, one.wanted)) : on_device.push_back(&one);
+      for (Misfit& one : misfits) {
+        const Sharding sharding = sharding_of(one.input);
+        if (one.array->host) {
+          one.array = send(device_, *one.array, one.wanted, sharding.splits.empty() ? nullptr : mesh(), sharding);
+        } else {
+          on_device.push_back(&one);
+        }
+      }
       if (!on_device.empty()) repack(on_device);
     });
     const size_t capacity = std::max(kCachedNumbers, 2 * program_->input_count());
@@ -239,8 +263,13 @@ class Launcher::Run {
       from.push_back(buffers.emplace_back(one->array->buffer.get())->type());
       to.push_back(*types.emplace_back(&one->wanted));
     }
-    const auto executable =
-        runtime_.compile({{key_of(repacking_program(from, to)), cuts::Reason::repack, true}}).back();
+    const auto program = std::make_shared<Program>(*repacking_program(from, to));
+    if (mesh()) {
+      Placement placement{mesh(), {}};
+      for (const pjrt::Buffer* buffer : buffers) placement.inputs.push_back(exec::sharding_on(*mesh(), buffer));
+      program->set_placement(std::move(placement));
+    }
+    const auto executable = runtime_.compile({{key_of(program), cuts::Reason::repack, true}}).back();
     device_.memory().reserve("a program", executable->working_bytes());
     pjrt::Launch launched = executor_->launch(*executable, device_.memory().device, {buffers, {}}, types);
     for (size_t i = 0; i < misfits.size(); ++i) {
@@ -255,20 +284,22 @@ class Launcher::Run {
     for (const Alias& alias : program_->aliases()) {
       if (can_donate(*work_->graph().inputs()[alias.input])) continue;
       withheld_.push_back(alias.input);
-      if (!executor_->target().is_dry) needed_bytes_ += types().inputs[alias.input]->bytes();
+      const Type& type = *types().inputs[alias.input];
+      if (!executor_->target().is_dry)
+        needed_bytes_ += (mesh() ? sharding_of(alias.input).tile(*mesh(), type) : type).bytes();
     }
     int64_t freed_bytes = 0;
     for (const DeviceStorage* storage : work_->overwritten()) {
       const Node& backup = *storage->past().backup.node();
-      if (backup.references == 1 && backup.array.use_count() == 1) freed_bytes += backup.type.bytes();
+      if (!mesh() && backup.references == 1 && backup.array.use_count() == 1) freed_bytes += backup.type.bytes();
     }
     int64_t running_bytes = 0;
     for (const auto& outcome : launcher_.in_flight_)
       running_bytes += outcome->is_settled() ? 0 : outcome->working_bytes();
     const int64_t bytes = needed_bytes_ - freed_bytes;
-    if (device_.memory().has_room(bytes) && executor_->can_allocate(std::max<int64_t>(bytes, 0) + running_bytes))
-      return true;
-    if (running_bytes == 0 || std::exchange(has_waited_, true)) device_.memory().refuse("a program", needed_bytes_);
+    Memory& memory = mesh() ? runtime_.memory_of(mesh()->devices[0]) : device_.memory();
+    if (memory.has_room(bytes) && executor_->can_allocate(std::max<int64_t>(bytes, 0) + running_bytes)) return true;
+    if (running_bytes == 0 || std::exchange(has_waited_, true)) memory.refuse("a program", needed_bytes_);
     return launcher_.wait_until(lock_, 0) && find_room();
   }
 
@@ -282,7 +313,9 @@ class Launcher::Run {
   void launch() {
     const Span span("tpu::launch");
     for (DeviceStorage* storage : work_->overwritten()) storage->drop_backup();
-    device_.memory().raise_peak(device_.memory().bytes_in_use() + needed_bytes_);
+    for (const int64_t index : mesh() ? mesh()->devices : Dims{device_.index()})
+      runtime_.memory_of(index).raise_peak(runtime_.memory_of(index).bytes_in_use() + needed_bytes_);
+    if (mesh() && runtime_.mesh_launches) runtime_.mesh_launches->push_back(executable_);
     if (runtime_.events.reports_everything) {
       runtime_.events.report(
           ProgramLaunch{program_, device_.index(), occupancy_of(device_.memory(), *work_, *program_, types())});

@@ -43,7 +43,7 @@ exec::Target Runtime::target() const {
 
 int Runtime::device_count() const {
   check_usable();
-  return static_cast<int>(devices_.size());
+  return std::min<int>(static_cast<int>(devices_.size()), INT8_MAX);
 }
 
 Device& Runtime::device(int index) {

@@ -6,6 +6,7 @@
 #include "exec/dump.h"
 #include "runtime/device.h"
 #include "runtime/events.h"
+#include "runtime/meshes.h"
 #include "runtime/settings.h"
 
 namespace systolic::runtime {
@@ -26,8 +27,10 @@ class Runtime {
 
   // These raise before start(), and in such a child.
   exec::Target target() const;
+  // PyTorch can name at most 127. A mesh can have the others too.
   int device_count() const;
   Device& device(int index);
+  Memory& memory_of(int64_t any_device) { return devices_.at(any_device).memory(); }
 
   // What runs programs now, and what would outside a dry run.
   std::shared_ptr<exec::Executor> executor() const { return executor_; }
@@ -62,6 +65,9 @@ class Runtime {
   exec::Dump dump;
   cache::Cache cache;
   Events events;
+  Meshes meshes;
+  // While there is a list, each launch on a mesh is added to it. It needs the Lock.
+  std::optional<std::vector<std::shared_ptr<const exec::Executable>>> mesh_launches;
 
  private:
   void change_options(const std::function<void(exec::Options&)>& change);

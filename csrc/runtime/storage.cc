@@ -37,6 +37,17 @@ size_t claim_slot(DeviceStorage* storage) {
   return slot;
 }
 
+Value as_marked(const Value& contents, const Mark& mark) {
+  if (!contents.defined() || contents.type().bytes() != mark.type.bytes() || contents.dtype() != mark.type.dtype)
+    return contents;
+  const pjrt::Buffer* buffer = contents.is_computed() ? contents.node()->array->buffer.get() : nullptr;
+  const pjrt::Shards* shards = buffer != nullptr && contents.type() == mark.type ? buffer->shards() : nullptr;
+  if (shards == nullptr || shards->mesh != mark.mesh || shards->sharding != mark.fitted())
+    return constrain(reshape(contents, mark.type.shape), mark.mesh->number, mark.sharding);
+  contents.node()->mesh = mark.mesh->number;
+  return contents;
+}
+
 }  // namespace
 
 std::span<DeviceStorage* const> DeviceStorage::all() { return slots().storages; }
@@ -70,7 +81,16 @@ std::pair<DeviceStorage*, int64_t> DeviceStorage::at(const void* address) {
   return {storages[slot], bits & ((uintptr_t{1} << kOffsetBits) - 1)};
 }
 
+void DeviceStorage::set_mark(const Mark& mark, Value contents) {
+  // It may raise, and the storage is then as it was.
+  contents = as_marked(contents, mark);
+  mark_ = nullptr;
+  if (contents.defined()) set_contents(std::move(contents));
+  mark_ = std::make_unique<const Mark>(mark);
+}
+
 void DeviceStorage::set_contents(Value contents) {
+  if (mark_) contents = as_marked(contents, *mark_);
   if (is_pending()) {
     past_.versions.push_back(contents_.node()->serial);
   } else if (contents_.defined()) {
@@ -101,6 +121,7 @@ void DeviceStorage::stop_being_abandoned() {
 }
 
 Value DeviceStorage::read(const views::View& view) {
+  if (!contents_.defined() && mark_) return views::read(as_marked(zeros(mark_->type), *mark_), view);
   if (!contents_.defined()) return zeros(view.type);
   check_holds(view);
   // torch.load fills a storage with bytes. Converting them for good spares every later program from doing so.
@@ -123,7 +144,8 @@ void DeviceStorage::check_holds(const views::View& view) const {
 
 bool is_fill(const Node& node) {
   const Node* source = &node;
-  while (source->op == Op::broadcast || source->op == Op::reshape || source->op == Op::convert)
+  while (source->op == Op::broadcast || source->op == Op::reshape || source->op == Op::convert ||
+         source->op == Op::constraint)
     source = source->inputs[0];
   return (source->op == Op::constant || source->op == Op::number) && source->type.shape.empty();
 }

@@ -2,6 +2,7 @@
 // and whatever was recorded earlier keeps the old contents. Everything here needs the Lock.
 #pragma once
 
+#include "base/sharding.h"
 #include "cuts/loop_detector.h"
 #include "views/view.h"
 
@@ -9,6 +10,16 @@ namespace systolic::runtime {
 
 class Device;
 class PendingWork;
+
+// How a storage was asked to be sharded. It holds for whatever is written to it later.
+struct Mark {
+  std::shared_ptr<const Mesh> mesh;
+  Sharding sharding;
+  // The storage's elements, with their axes in the order of memory.
+  Type type;
+
+  Sharding fitted() const { return sharding.fitted(*mesh, type.shape); }
+};
 
 class DeviceStorage {
  public:
@@ -31,6 +42,9 @@ class DeviceStorage {
   const Value& contents() const { return contents_; }
   bool is_pending() const { return contents_.defined() && !contents_.is_computed(); }
   void set_contents(Value contents);
+  // Null for none.
+  const Mark* mark() const { return mark_.get(); }
+  void set_mark(const Mark& mark, Value contents);
 
   // What was never written reads as zeros.
   Value read(const views::View& view);
@@ -66,6 +80,7 @@ class DeviceStorage {
   uint64_t birth_ = next_serial();
   Value contents_;
   Past past_;
+  std::unique_ptr<const Mark> mark_;
   cuts::StorageUse use_;
   // The work that lists it, its place there, and the op that wrote it. Null for none.
   PendingWork* work_ = nullptr;

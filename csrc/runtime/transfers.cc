@@ -1,8 +1,9 @@
 #include "runtime/transfers.h"
 
 #include <bit>
-#include <cstring>
 
+#include "base/boxes.h"
+#include "exec/partitions.h"
 #include "ir/attributes.h"
 #include "ir/replay.h"
 #include "ir/structure.h"
@@ -21,26 +22,6 @@ constexpr int64_t kMostCopiedBytes = 512 << 20;
 char poison_byte(DType dtype) {
   if (dtype == DType::pred) return 1;
   return static_cast<char>(is_inexact(dtype) ? 0xff : 0x7f);
-}
-
-// Copies the corner of sizes `box` from one row-major array to another.
-void copy_corner(const Type& box, const char* from, const Dims& from_shape, char* to, const Dims& to_shape) {
-  const int64_t width = byte_width(box.dtype);
-  const Dims from_strides = contiguous_strides(from_shape);
-  const Dims to_strides = contiguous_strides(to_shape);
-  // Axes that are whole on both sides go in one piece with the last one that is not.
-  int64_t last = box.rank() - 1;
-  while (last > 0 && from_shape[last] == box.shape[last] && to_shape[last] == box.shape[last]) --last;
-  const int64_t piece_bytes = product(box.shape.from(last)) * width;
-  for (int64_t piece = 0, pieces = product(box.shape.first(last)); piece < pieces; ++piece) {
-    int64_t source = 0;
-    int64_t target = 0;
-    for (int64_t axis = last - 1, rest = piece; axis >= 0; rest /= box.shape[axis--]) {
-      source += rest % box.shape[axis] * from_strides[axis];
-      target += rest % box.shape[axis] * to_strides[axis];
-    }
-    std::memcpy(to + target * width, from + source * width, piece_bytes);
-  }
 }
 
 // Integers may be indices, and a small batch may be wanted again in another bucket.
@@ -68,6 +49,22 @@ std::shared_ptr<const Array> upload(Device& device, const Type& type, const void
   return std::make_shared<const Array>(Array{.host = std::move(copy), .unsent = {memory.unsent_bytes, bytes}});
 }
 
+std::shared_ptr<const Array> upload(Device& device, const void* data, const Mark& mark) {
+  Runtime& runtime = device.runtime();
+  const Sharding sharding = mark.fitted();
+  for (const int64_t index : mark.mesh->devices)
+    runtime.memory_of(index).reserve("a tensor", sharding.tile(*mark.mesh, mark.type).bytes());
+  runtime.counts.add(&exec::Stats::bytes_to_device, mark.type.bytes());
+  const Span span("tpu::to_device");
+  return std::make_shared<const Array>(exec::upload_tiles(*runtime.executor(), mark.mesh, sharding, mark.type, data));
+}
+
+std::shared_ptr<const Array> reshard(Device& device, const Array& array, const Mark& mark) {
+  std::vector<char> bytes(device.runtime().executor()->keeps(mark.type) ? mark.type.bytes() : 0);
+  if (!bytes.empty()) download(device, array, mark.type, bytes.data());
+  return upload(device, bytes.data(), mark);
+}
+
 std::shared_ptr<const Array> unsent_number(const Value& number) {
   static_assert(std::endian::native == std::endian::little, "a number's bytes are the first of its 64 bits");
   const auto bytes = std::bit_cast<std::array<char, sizeof(int64_t)>>(number.as<attributes::Literal>().bits[0]);
@@ -75,20 +72,23 @@ std::shared_ptr<const Array> unsent_number(const Value& number) {
       nullptr, std::make_shared<const HostCopy>(number.type(), std::vector(bytes.begin(), bytes.end()), Charge()));
 }
 
-std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type) {
+std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type,
+                                  const std::shared_ptr<const Mesh>& mesh, const Sharding& sharding) {
   const Span span("tpu::to_device");
   const HostCopy& copy = *array.host;
   std::vector<char> padded;
   if (type != copy.type) {
     padded.assign(type.bytes(), poison_byte(type.dtype));
-    copy_corner(copy.type, copy.bytes.data(), copy.type.shape, padded.data(), type.shape);
+    copy_box(copy.type, {copy.bytes.data(), copy.type.shape}, {padded.data(), type.shape});
   }
   // The elements were counted when they were handed over.
   const int64_t counted = copy.was_sent.exchange(true) ? 0 : copy.type.bytes();
   device.runtime().counts.add(&exec::Stats::bytes_to_device, type.bytes() - counted);
   // Not through a dry run, which would drop a real tensor's elements.
-  auto buffer = device.runtime().real_executor().upload(device.memory().device, type,
-                                                        (padded.empty() ? copy.bytes : padded).data());
+  exec::Executor& real = device.runtime().real_executor();
+  const char* data = (padded.empty() ? copy.bytes : padded).data();
+  auto buffer =
+      mesh ? exec::upload_tiles(real, mesh, sharding, type, data) : real.upload(device.memory().device, type, data);
   return std::make_shared<const Array>(std::move(buffer),
                                        is_worth_keeping(copy, device.memory()) ? array.host : nullptr);
 }
@@ -110,7 +110,7 @@ void download(Device& device, const Array& array, const Type& type, void* destin
   std::vector<char> padded(stored == type ? 0 : stored.bytes());
   if (type.bytes() > 0) device.runtime().executor()->download(*buffer, padded.empty() ? destination : padded.data());
   if (type.bytes() > 0 && !padded.empty())
-    copy_corner(type, padded.data(), stored.shape, static_cast<char*>(destination), type.shape);
+    copy_box(type, {padded.data(), stored.shape}, {static_cast<char*>(destination), type.shape});
   device.runtime().events.report(HostRead{stored.bytes()});
   device.runtime().counts.update([&](exec::Stats& stats) {
     ++stats.host_reads;

@@ -11,13 +11,18 @@
 namespace systolic::runtime {
 
 class Device;
+struct Mark;
 
 // `data` is row-major, and the caller's again on return. A weight is never padded, and so is sent at once.
 std::shared_ptr<const Array> upload(Device& device, const Type& type, const void* data, bool is_weight);
 std::shared_ptr<const Array> unsent_number(const Value& number);
 
-// Sends an array's host copy in a buffer of this type.
-std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type);
+// Sends an array's host copy in a buffer of this type, to the device or else to a mesh.
+std::shared_ptr<const Array> send(Device& device, const Array& array, const Type& type,
+                                  const std::shared_ptr<const Mesh>& mesh = nullptr, const Sharding& sharding = {});
+// Sends each device its tile, from the host or from a buffer of the Mark's type.
+std::shared_ptr<const Array> upload(Device& device, const void* data, const Mark& mark);
+std::shared_ptr<const Array> reshard(Device& device, const Array& array, const Mark& mark);
 
 // A program that gives arrays of the types `from` the sizes of `to`, keeping the elements that come first on each axis.
 std::shared_ptr<const Program> repacking_program(const std::vector<Type>& from, const std::vector<Type>& to);

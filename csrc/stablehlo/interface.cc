@@ -18,7 +18,11 @@ std::string_view line_after(std::string_view stablehlo, std::string_view marker)
 
 }  // namespace
 
-ModuleInterface interface_of(const Program& program) { return {program.input_count(), replica_devices(program)}; }
+ModuleInterface interface_of(const Program& program) {
+  if (!program.placement()) return {program.input_count(), replica_devices(program)};
+  check(!program.has_collective(), "a tensor that is sharded over a mesh cannot join torch.distributed's collectives");
+  return {program.input_count(), {}, program.placement()->mesh->device_ids};
+}
 
 ModuleInterface interface_of(std::string_view stablehlo) {
   const std::string_view header = stablehlo.substr(0, stablehlo.find('\n'));

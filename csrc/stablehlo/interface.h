@@ -14,6 +14,8 @@ struct ModuleInterface {
   size_t argument_count;
   // Empty for a module that runs alone.
   Dims replica_devices;
+  // Empty for one that is not partitioned.
+  Dims partition_devices = {};
 };
 
 ModuleInterface interface_of(const Program& program);

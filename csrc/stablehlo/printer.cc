@@ -30,10 +30,25 @@ std::string types_of(std::span<const Named> values) {
 std::string declared(const Named& value) { return text("%", value.number, ": ", syntax::tensor(value.type)); }
 
 std::string module_attributes(const Program& program) {
+  if (program.placement())
+    return text(" attributes {mhlo.num_partitions = ", program.placement()->mesh->size(), " : i32}");
   const Dims devices = replica_devices(program);
   if (devices.empty()) return "";
   return text(" attributes {mhlo.num_replicas = ", devices.size(), " : i32, ", kDevicesAttribute, " = ",
               syntax::list(devices), "}");
+}
+
+std::string declaration_of(const Mesh& mesh) {
+  const auto axis = [&](int64_t i) { return text("\"a", i, "\"=", mesh.axes[i]); };
+  return text("  sdy.mesh @mesh = <[", syntax::joined(range(std::ssize(mesh.axes)), axis), "]>\n");
+}
+
+std::string spelled(const Sharding& sharding, int64_t rank) {
+  std::vector<std::string> axes(rank);
+  for (const auto& [dimension, axis] : sharding.splits)
+    axes[dimension] += text(axes[dimension].empty() ? "" : ", ", "\"a", axis, "\"");
+  return text("#sdy.sharding<@mesh, [", syntax::joined(axes, [](const auto& one) { return text("{", one, "}"); }),
+              "]>");
 }
 
 class Printer {
@@ -42,17 +57,28 @@ class Printer {
       : locations_(locations), listing_(listing) {}
 
   std::string module(const Program& program) {
+    const std::optional<Placement>& placement = program.placement();
+    mesh_ = placement ? placement->mesh.get() : nullptr;
     const Names arguments = fresh(program.input_types());
     const Names results = body(program, arguments);
-    std::vector<std::string> parameters;
-    for (const Named& argument : arguments) parameters.push_back(declared(argument));
+    std::vector<std::vector<std::string>> notes(arguments.size());
+    for (size_t i = 0; placement && i < arguments.size(); ++i)
+      notes[i].push_back("sdy.sharding = " + spelled(placement->inputs[i], arguments[i].type.rank()));
+    std::vector<std::string> result_types;
+    for (const Named& result : results) result_types.push_back(syntax::tensor(result.type));
     for (const Alias& alias : program.aliases()) {
-      parameters[alias.input] += text(" {tf.aliasing_output = ", alias.output, " : i32}");
+      // What takes over an input's memory keeps its sharding. XLA chooses the others'.
+      if (placement) result_types[alias.output] += text(" {", notes[alias.input][0], "}");
+      notes[alias.input].push_back(text("tf.aliasing_output = ", alias.output, " : i32"));
     }
+    const auto parameter = [&](int64_t i) {
+      return declared(arguments[i]) +
+             (notes[i].empty() ? "" : text(" {", syntax::joined(notes[i], std::identity{}), "}"));
+    };
     emit("func.return", results, {});
-    return text("module @systolic", module_attributes(program), " {\n  func.func public @main(",
-                syntax::joined(parameters, std::identity{}), ") -> (", types_of(results), ") {\n", out_, "  }\n",
-                linked_, "}\n");
+    return text("module @systolic", module_attributes(program), " {\n", placement ? declaration_of(*mesh_) : "",
+                "  func.func public @main(", syntax::joined(range(std::ssize(arguments)), parameter), ") -> (",
+                syntax::joined(result_types, std::identity{}), ") {\n", out_, "  }\n", linked_, "}\n");
   }
 
  private:
@@ -89,6 +115,11 @@ class Printer {
   Names primitive(const Instruction& instruction, Names inputs) {
     const std::vector<Type> types = instruction.result_types();
     if (instruction.op == Op::call) return body(*instruction.functions[0], inputs);
+    if (instruction.op == Op::constraint) {
+      const auto [mesh, sharding] = instruction.as<attributes::Constraint>();
+      if (mesh_ == nullptr || mesh_->number != mesh) return inputs;
+      return emit("sdy.sharding_constraint", inputs, types, "sharding = " + spelled(sharding, types[0].rank()));
+    }
     if (is_elementwise(instruction.op)) {
       for (Named& input : inputs) input = broadcast(input, instruction.type.shape);
     }
@@ -194,6 +225,7 @@ class Printer {
 
   bool locations_;
   std::vector<PrintedOp>* listing_;
+  const Mesh* mesh_ = nullptr;
   std::string out_;
   std::string linked_;
   std::set<std::string> linked_names_;

@@ -22,6 +22,8 @@ def test_four_ranks_save_a_checkpoint_that_two_nodes_resume(tmp_path_factory):
         *training("ddp,no_sync,unused,compiled", "fsdp,mixed", "sp,compiled"),
         "attention.by_head_and_by_batch",
         "attention.in_a_ring",
+        "functions.along_a_dimension",
+        "functions.expert_parallel",
         "collectives.messages_by_tag",
         "faults.skips_a_collective",
         "faults.never_joins",

@@ -14,6 +14,7 @@ SHOWS = {
     "compile": r"at most 0\.00000.*First process: 1 compiled, 0 loaded\n- Second process: 0 compiled, 1 loaded",
     "precision": r"float32 \| \de-07.*bfloat16 \| \de-03.*float32 \| 1\.0200.*bfloat16 \| 1\.0000",
     "kernel": r"off by \de-0[67]\..*\*\*1 launch\*\*",
+    "mesh": r"1 x all-reduce, 32,768 bytes.*product agrees",
     "plan": r"!\[0\.5 billion parameters: not compiled\].*libtpu is not installed",
     "parallel": r"In 10 steps on 2 ranks, the loss went from 4\.\d+ to [0-2]\.",
 }

@@ -1,14 +1,14 @@
 """The Dynamo backend "tpu"."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from torch_systolic._compile import checkpointing, placement, segment
-from torch_systolic._compile.routine import GraphRunner, step_for
+from torch_systolic._compile.routine import GraphRunner
 
 # Inductor's. They choose among its kernels and launch schemes, and so mean nothing here.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -31,13 +31,15 @@ def tpu(
     def forward(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         checkpointing.describe_saved_draws(module.graph)
         device = placement.device_of(module) or torch.device("tpu")
-        traced = GraphRunner(module, lambda nodes: segment.arrange(nodes, device))
+
+        def tracing_all_but(untraceable: Collection[Node]) -> GraphRunner:
+            return GraphRunner(module, lambda nodes: segment.arrange(nodes, device, untraceable))
+
         if not (collectives := list(filter(placement.is_collective, module.graph.nodes))):
-            return traced
+            return tracing_all_but(())
         from torch_systolic.distributed._spmd import GraphWithCollectives
 
-        op_by_op = GraphRunner(module, lambda nodes: (step_for(node, checkpointing.SUBSTITUTES) for node in nodes))
-        return GraphWithCollectives(collectives, traced, op_by_op)
+        return GraphWithCollectives(module.graph, collectives, tracing_all_but)
 
     def backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
         checkpointing.fence_recomputation(module.graph)

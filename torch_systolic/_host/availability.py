@@ -7,6 +7,8 @@ from torch_systolic._host import detection, environment, libtpu
 
 # PyTorch keeps a device's index in a signed byte.
 _MOST_DEVICES = 127
+# PyTorch cannot name the others, but a mesh can hold them.
+_MOST_MESH_DEVICES = 1024
 
 _local_rank: int | None = None
 
@@ -55,8 +57,8 @@ def expected_device_count() -> int:
     if not (is_available() or environment.text("TORCH_TPU_CPU_DEVICES")):
         return 0
     # As on a host with chips, so that PyTorch takes tpu:LOCAL_RANK as a `device_id`.
-    return max(cpu_device_count(), torchrun_number("LOCAL_WORLD_SIZE"))
+    return max(min(cpu_device_count(), _MOST_DEVICES), torchrun_number("LOCAL_WORLD_SIZE"))
 
 
 def cpu_device_count() -> int:
-    return environment.integer("TORCH_TPU_CPU_DEVICES", default=1, least=1, most=_MOST_DEVICES)
+    return environment.integer("TORCH_TPU_CPU_DEVICES", default=1, least=1, most=_MOST_MESH_DEVICES)

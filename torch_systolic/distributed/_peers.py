@@ -81,6 +81,13 @@ class Peers:
         """Gives every rank's text."""
         return self._texts(what, text, self.largest(what, len(text.encode())))
 
+    def differences(self, what: str, numbers: list[int]) -> list[bool]:
+        """Where the ranks' lists differ. If their lengths do, that is everywhere."""
+        if self.largest(what, len(numbers)) != -self.largest(what, -len(numbers)):
+            return [True] * len(numbers)
+        extremes = self._maxima(what, [*numbers, *(-number for number in numbers)], torch.int64, _TEXT_TAG)
+        return [high != -low for high, low in zip(extremes, extremes[len(numbers) :], strict=False)]
+
     def _meet(self, what: str, detail: str, value: int, fingerprint: int, remedy: str = "") -> int:
         claim = f"{what} {detail}".strip()
         # Gloo ends the process when a message is longer than its receiver expects, so every meeting starts alike.

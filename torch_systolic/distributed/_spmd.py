@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -10,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
 from torch._compile import _disable_dynamo
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from torch_systolic._host import environment
 from torch_systolic.distributed._device import DeviceTransport
 from torch_systolic.distributed._group import groups
+from torch_systolic.distributed._peers import digest
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,22 +85,29 @@ def spmd_safe(function: Callable[..., Any] | None = None, /, *, group: dist.Proc
 class GraphWithCollectives:
     """Runs a compiled graph as one program on all ranks, where its groups can do that.
 
-    The graph holds this rank's own offsets as numbers, which a trace would write into the program. So it is then
-    recorded `op_by_op`, which makes them inputs.
+    The graph can hold this rank's own offsets as numbers, which a trace would write into the program. So the ranks
+    compare their nodes once. Those that differ are recorded at each call, which makes their numbers inputs.
     """
 
-    def __init__(self, collectives: Iterable[Node], traced: Runner, op_by_op: Runner) -> None:
+    def __init__(
+        self, graph: Graph, collectives: Iterable[Node], tracing_all_but: Callable[[Collection[Node]], Runner]
+    ) -> None:
         self._boxed_call = True
+        self._calls = [node for node in graph.nodes if node.op == "call_function"]
         self._group_names = {_group_name(node) for node in collectives}
-        self._traced = traced
-        self._op_by_op = op_by_op
+        self._tracing_all_but = tracing_all_but
+        self._alone = tracing_all_but(())
+        self._together: Runner | None = None
 
     def __call__(self, arguments: list[Any]) -> Any:
         transport = _fusing_transport(self._scope())
         if transport is None:
-            return self._traced(arguments)
+            return self._alone(arguments)
         with transport.fused("a compiled graph"):
-            return self._op_by_op(arguments)
+            if self._together is None:
+                differs = transport.peers.differences("a compiled graph", list(map(_numbers_of, self._calls)))
+                self._together = self._tracing_all_but(set(itertools.compress(self._calls, differs)))
+            return self._together(arguments)
 
     def _scope(self) -> dist.ProcessGroup | None:
         """The graph's group that holds all its others, or else the world."""
@@ -107,6 +117,12 @@ class GraphWithCollectives:
         ranks = [set(dist.get_process_group_ranks(group)) for group in used]
         everyone = set().union(*ranks)
         return next((group for group, own in zip(used, ranks, strict=True) if own == everyone), dist.group.WORLD)
+
+
+def _numbers_of(node: Node) -> int:
+    return digest(
+        repr([leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, int | float | complex)])
+    )
 
 
 def _group_name(node: Node) -> Any:

@@ -174,7 +174,7 @@ def __getattr__(name: str) -> Any:
         return _C.is_started()
     if name == "default_generators":
         return _random.generators()
-    if name in ("distributed", "optimizers", "pallas"):
+    if name in ("distributed", "optimizers", "pallas", "spmd"):
         return importlib.import_module(f"torch_systolic.tpu.{name}")
     if name == "topology_aware_mesh":
         return __getattr__("distributed").topology_aware_mesh

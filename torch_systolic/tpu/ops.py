@@ -9,8 +9,17 @@ from torch import Tensor
 
 from torch_systolic import _C
 from torch_systolic._kernels import flash
+from torch_systolic.tpu._collectives import all_gather_dim, ragged_all_to_all, reduce_scatter_dim
 
-__all__ = ["optimization_barrier", "ragged_dot", "ragged_dot_weight_grad", "splash_sdpa"]
+__all__ = [
+    "all_gather_dim",
+    "optimization_barrier",
+    "ragged_all_to_all",
+    "ragged_dot",
+    "ragged_dot_weight_grad",
+    "reduce_scatter_dim",
+    "splash_sdpa",
+]
 
 
 def _group_ends(group_sizes: Tensor) -> Tensor:

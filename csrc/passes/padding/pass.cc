@@ -55,7 +55,7 @@ Value pad_step(const Site& site) {
     return site.geometry.scalar(site.step.attributes[0], site.dtype());
   const bool varies = any_varies(site.step.shape) || any_varies(site.step.attributes) ||
                       std::ranges::any_of(site.inputs, any_varies, &Padded::shape);
-  if (!varies || op == Op::transpose || op == Op::bitcast) return site.again(site.values());
+  if (!varies || op == Op::transpose || op == Op::bitcast || op == Op::constraint) return site.again(site.values());
   if (is_elementwise(op) || op == Op::broadcast) return padded_broadcasting(site);
   switch (op) {
     case Op::iota: return padded_iota(site);

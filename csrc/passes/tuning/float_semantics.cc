@@ -39,6 +39,7 @@ bool passes_values_on(Op op) {
     case Op::imag:
     case Op::complex:
     case Op::bitcast:
+    case Op::constraint:
     case Op::broadcast:
     case Op::reshape:
     case Op::transpose:

@@ -8,10 +8,14 @@ namespace systolic::tuning {
 
 std::shared_ptr<const Program> tuned(const Program& program, Platform platform) {
   std::vector<Rule> rules{one_hot_sum_as_pick};
-  if (platform == Platform::cpu)
-    rules.insert(rules.end(),
-                 {convolution_as_product, product_of_wide_operands, column_sums_by_eighths, extreme_by_halves,
-                  pool_gradient_by_position, sine_computed_once, concatenation_in_groups});
+  // These cut and merge axes, which on a mesh would move data between devices.
+  const bool is_alone_on_cpu = platform == Platform::cpu && !program.placement();
+  if (is_alone_on_cpu) rules.emplace_back(convolution_as_product);
+  if (platform == Platform::cpu) rules.insert(rules.end(), {product_of_wide_operands, sine_computed_once});
+  if (is_alone_on_cpu) {
+    rules.insert(rules.end(), {column_sums_by_eighths, extreme_by_halves, concatenation_in_groups});
+  }
+  if (platform == Platform::cpu) rules.emplace_back(pool_gradient_by_position);
   if (platform == Platform::tpu) rules.emplace_back(random_bits_by_element);
   rules.emplace_back(update_finished_before_write);
   const Rule all = [&](Value node) {
@@ -19,7 +23,10 @@ std::shared_ptr<const Program> tuned(const Program& program, Platform platform) 
     return node;
   };
   const auto exact = with_exact_floats(*rewrite(program, [&](Region) { return all; }));
-  return platform == Platform::cpu ? with_shared_values_stored(*exact) : exact;
+  const auto result =
+      std::make_shared<Program>(platform == Platform::cpu ? *with_shared_values_stored(*exact) : *exact);
+  result->set_placement(program.placement());
+  return result;
 }
 
 int64_t longest_fusible_chain(const Program& program) {

@@ -46,12 +46,16 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     runtime::Memory& memory = tpu_of({kTpu, index}).memory();
     constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    const int64_t peak = memory.raise_peak(memory.storage_bytes);
-    for (auto* kind : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes}) {
-      (*kind)[kAll] = {.current = memory.storage_bytes, .peak = peak};
+    int64_t held = memory.storage_bytes;
+    if (!the_runtime().meshes.is_empty()) {
+      const Lock lock;
+      held = runtime::bytes_held_on(memory.index);
     }
-    stats.reserved_bytes[kAll] = {.current = std::max<int64_t>(memory.bytes_in_use(), memory.storage_bytes),
-                                  .peak = peak};
+    const int64_t peak = memory.raise_peak(held);
+    for (auto* kind : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+      (*kind)[kAll] = {.current = held, .peak = peak};
+    }
+    stats.reserved_bytes[kAll] = {.current = std::max<int64_t>(memory.bytes_in_use(), held), .peak = peak};
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex) override {}

@@ -67,13 +67,16 @@ void upload(const Tensor& source, const Tensor& target) {
   const Tensor staged =
       source.permute(array_ref(order)).to(target.scalar_type()).resolve_conj().resolve_neg().contiguous();
   const Type type = type_of(staged);
+  std::optional<runtime::Mark> mark;
   {
     const Lock lock;
     tpu.pending().note_upload(lock, type.bytes());
+    if (const runtime::Mark* own = storage_of(target)->mark(); own != nullptr && own->type == type) mark = *own;
   }
   // A traced function's constants are used at every call.
   const bool is_weight = source.requires_grad() || target.requires_grad() || runtime::TraceScope::current() != nullptr;
-  auto array = runtime::upload(tpu, type, staged.const_data_ptr(), is_weight);
+  auto array = mark ? runtime::upload(tpu, staged.const_data_ptr(), *mark)
+                    : runtime::upload(tpu, type, staged.const_data_ptr(), is_weight);
   const OpLock lock("copy_");
   const Value sent = buffer_value(type, std::move(array));
   write(target, broadcast_to(transpose(sent, inverse_permutation(order)), view.type.shape));

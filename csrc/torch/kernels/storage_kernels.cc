@@ -5,6 +5,7 @@
 #include <ATen/ops/_efficientzerotensor_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -88,9 +89,26 @@ bool has_compatible_shallow_copy_type(const Tensor& self, const Tensor& from) {
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
+// A tensor that is made like a sharded one is sharded like it, which is how an optimizer's state follows its weight.
+at::Tensor empty_like(const at::Tensor& model, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
+                      std::optional<c10::Device> device, std::optional<bool> pin,
+                      std::optional<c10::MemoryFormat> format) {
+  at::Tensor result = at::native::empty_like(model, dtype, layout, device, pin, format);
+  if (the_runtime().meshes.is_empty() || !is_on_device(result) || result.strides() != model.strides()) return result;
+  const runtime::Lock lock;
+  const runtime::DeviceStorage* source = result.numel() > 0 ? storage_of(model) : nullptr;
+  if (source == nullptr || source->mark() == nullptr) return result;
+  runtime::Mark mark = *source->mark();
+  const auto [storage, view] = place_of(result);
+  mark.type.dtype = view.type.dtype;
+  if (pick(view.type.shape, view.memory_order()) == mark.type.shape) storage->set_mark(mark, {});
+  return result;
+}
+
 }  // namespace
 
 void register_storage_kernels(torch::Library& aten) {
+  aten.impl("empty_like", TORCH_FN(empty_like));
   aten.impl("empty.memory_format", TORCH_FN(empty));
   aten.impl("empty_strided", TORCH_FN(empty_strided));
   aten.impl("_efficientzerotensor", TORCH_FN(zero_tensor));

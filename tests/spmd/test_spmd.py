@@ -1,0 +1,32 @@
+"""One process on many devices. The plugin's devices are fixed when it loads, so these run in a process of their own."""
+
+import re
+from pathlib import Path
+
+from tests.distributed import launch
+from tests.support import run_python
+
+
+def test_on_eight_devices():
+    arguments = ["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("on_eight_devices.py"))]
+    code = f"import pytest, sys; sys.exit(pytest.main({arguments}))"
+    child = run_python(code, check=False, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES="8")
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+def test_a_second_process_loads_the_partitioned_program(tmp_path):
+    script = """
+        import torch
+        spmd = torch.tpu.spmd
+        y = spmd.mark_sharding(torch.arange(8.0).to("tpu"), spmd.Mesh(range(4), (4,), ("x",)), ("x",)) * 2
+        print(spmd.sharding_of(y)[1], y.cpu()[-1].item(), torch.tpu.stats()["compilations"])
+    """
+    runs = [run_python(script, TORCH_TPU_CACHE_DIR=str(tmp_path), TORCH_TPU_CPU_DEVICES="4").stdout for _ in range(2)]
+    assert runs == ["('x',) 14.0 1\n", "('x',) 14.0 0\n"]
+
+
+def test_the_example_learns():
+    output = launch.Python("examples/distributed/one_process.py", "--tensor=2", TORCH_TPU_CPU_DEVICES="4").output()
+    losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
+    assert losses[9] < 0.75 * losses[0]
+    assert "('tensor', 'fsdp')" in output

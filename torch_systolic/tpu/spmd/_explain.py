@@ -1,0 +1,80 @@
+"""What XLA made of the marks: each tensor's sharding, and the collectives that it inserted."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from torch_systolic import _C
+from torch_systolic._host.protobuf import Message
+from torch_systolic.tpu._devices import synchronize
+from torch_systolic.tpu.spmd._marking import sharding_of
+from torch_systolic.tpu.spmd._mesh import Spec
+
+_KINDS = ("all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "reduce-scatter")
+# The bytes of each xla.PrimitiveType that has more than one.
+_WIDTHS = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 15: 8, 16: 2, 18: 16}
+
+
+@dataclass(frozen=True)
+class Collective:
+    """All of one kind. One inside a loop on the device counts once for each launch."""
+
+    kind: str
+    count: int
+    bytes: int
+    """Of their results on one device, in all."""
+
+
+@dataclass
+class Report:
+    """It is filled in when its block ends."""
+
+    shardings: dict[str, Spec | None] = field(default_factory=dict)
+    """By name. None is a tensor on one device."""
+    collectives: list[Collective] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {'on one device' if spec is None else spec}" for name, spec in self.shardings.items()]
+        lines += [f"{one.count} x {one.kind}, {one.bytes:,} bytes a device" for one in self.collectives]
+        return "\n".join(lines if self.collectives else [*lines, "no collectives"])
+
+
+@contextlib.contextmanager
+def explain(tensors: nn.Module | Mapping[str, Tensor] | None = None) -> Iterator[Report]:
+    """Reports the collectives of the work in the block, and how a module's or a dict's tensors are sharded after it."""
+    report = Report()
+    synchronize()
+    _C.note_mesh_launches(True)
+    try:
+        yield report
+        synchronize()
+    finally:
+        launched = _C.note_mesh_launches(False)
+    counts: collections.Counter[str] = collections.Counter()
+    sizes: collections.Counter[str] = collections.Counter()
+    for program, launches in launched:
+        for kind, size in collectives_in(Message(program).message(1)):
+            counts[kind] += launches
+            sizes[kind] += launches * size
+    report.collectives = [Collective(kind, counts[kind], size) for kind, size in sizes.most_common()]
+    for name, tensor in (tensors.state_dict() if isinstance(tensors, nn.Module) else tensors or {}).items():
+        found = sharding_of(tensor)
+        report.shardings[name] = None if found is None else found[1]
+
+
+def collectives_in(module: Message) -> Iterator[tuple[str, int]]:
+    """Field numbers are those of hlo.proto. An asynchronous one is counted where it is done."""
+    for computation in module.messages(3):
+        for instruction in computation.messages(2):
+            if (kind := instruction.text(2).removesuffix("-done")) in _KINDS:
+                yield kind, _bytes_of(instruction.message(3))
+
+
+def _bytes_of(shape: Message) -> int:
+    if parts := shape.messages(4):
+        return sum(map(_bytes_of, parts))
+    return math.prod(shape.integers(3)) * _WIDTHS.get(shape.integer(2), 1)
