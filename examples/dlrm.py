@@ -72,7 +72,7 @@ class Tables(nn.Module):
         self.own = torch.arange(self.each) + common.rank() * self.each
         sources = [torch.Generator().manual_seed(seed + table) for table in self.own.tolist()]
         weights = torch.cat([0.05 * torch.randn(rows, width, generator=source) for source in sources])
-        self.bags = nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum")
+        self.bags = nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum", sparse=True)
 
     def forward(self, ids: Tensor) -> Tensor:
         """From the whole batch's ids, on the host, to [sample, table, width] for this rank's share of the batch."""

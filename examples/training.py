@@ -38,8 +38,11 @@ def train(
     model: nn.Module, loss_of: Callable[[torch.Generator], Tensor], args: argparse.Namespace, clip: bool = True
 ) -> float:
     """Returns samples a second. `loss_of` draws its batch from the generator, which is the same on all ranks."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    # A table with sparse gradients is updated only in the rows that a batch touches.
+    tables = dict.fromkeys(part.weight for part in model.modules() if getattr(part, "sparse", False))
+    weights = [weight for weight in model.parameters() if weight.requires_grad and weight not in tables]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95))
+    optimizers = [optimizer, *(torch.optim.SparseAdam([table], betas=(0.9, 0.95)) for table in tables)]
     checkpoint = getattr(args, "checkpoint", None)
     first = resume(checkpoint, model, optimizer) if checkpoint and checkpoint.exists() else 0
     steps = range(first, args.steps)
@@ -48,14 +51,15 @@ def train(
     for step in progress:
         # The rate and the batch depend only on the step, so a resumed run goes on as the first would have.
         warm_up, decay = (step + 1) / min(20, args.steps / 4), 0.55 + 0.45 * math.cos(math.pi * step / args.steps)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * min(warm_up, decay)
         with common.autocast(args):
             loss = loss_of(torch.Generator().manual_seed(args.seed * 1_000_003 + step))
         loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        for one in optimizers:
+            one.param_groups[0]["lr"] = args.learning_rate * min(warm_up, decay)
+            one.step()
+            one.zero_grad()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         if checkpoint and common.rank() == 0 and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
             save(checkpoint, model, optimizer, step + 1)

@@ -13,6 +13,7 @@ struct Stats {
   int64_t disk_hits = 0;
   int64_t executions = 0;
   int64_t host_reads = 0;
+  int64_t host_answers = 0;
   int64_t bytes_to_host = 0;
   int64_t bytes_to_device = 0;
   std::map<std::string, int64_t> fallbacks;

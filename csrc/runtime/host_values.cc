@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -13,6 +14,8 @@ namespace {
 
 constexpr size_t kMostNodes = 64;
 constexpr int64_t kMostElements = 1 << 22;
+// A batch's mask. For more, the device is the quicker.
+constexpr int64_t kMostElementsAnswered = 1 << 18;
 
 using Elements = std::vector<int64_t>;
 
@@ -133,7 +136,7 @@ bool is_known_op(const Value& node) {
     const auto is_negative = [](int64_t count) { return count < 0; };
     return std::ranges::none_of(before + after, is_negative) && std::ranges::count(between, 0) == node.rank();
   }
-  return node.op() == Op::number || node.op() == Op::select || formula_of(node) != nullptr ||
+  return node.op() == Op::number || node.op() == Op::select || node.op() == Op::reduce || formula_of(node) != nullptr ||
          (moves_data(node.op()) && node.op() != Op::gather && node.op() != Op::bitcast);
 }
 
@@ -169,6 +172,7 @@ class Evaluator {
         for (int64_t i = 0; i < shape[axis]; ++i) counts[i] = wrapped(i, node.dtype());
         return spread(dense(std::move(counts), {shape[axis]}), shape, {axis});
       }
+      case Op::reduce: return dense(reduced(node), shape);
       case Op::constraint: return input(node, 0);
       case Op::reshape: return reshaped(input(node, 0), shape);
       case Op::broadcast: return spread(input(node, 0), shape, node.as<attributes::Axes>().axes);
@@ -186,6 +190,23 @@ class Evaluator {
   }
 
   const Grid& input(const Value& node, size_t i) { return (*this)(node.input(i)); }
+
+  Elements reduced(const Value& node) {
+    const auto [combiner, axes] = node.as<attributes::Reduce>();
+    const Grid& source = input(node, 0);
+    const Dims order = other_axes(std::ssize(source.shape), axes) + axes;
+    const Dims shape = pick(source.shape, order);
+    const Elements all = elements_of({source.owner, source.data, shape, pick(source.strides, order)}, shape);
+    const auto combine = [how = combiner, &node](int64_t a, int64_t b) {
+      if (how == Combiner::max || how == Combiner::min) return how == Combiner::max ? std::max(a, b) : std::min(a, b);
+      return wrapped(how == Combiner::add ? static_cast<uint64_t>(a) + b : static_cast<uint64_t>(a) * b, node.dtype());
+    };
+    const int64_t count = std::ssize(all) / node.numel();
+    Elements results;
+    for (auto first = all.begin(); first != all.end(); first += count)
+      results.push_back(std::accumulate(first + 1, first + count, *first, combine));
+    return results;
+  }
 
   static Grid spread(Grid grid, const Dims& shape, const Dims& axes) {
     Dims strides = Dims::filled(shape.size(), 0);
@@ -265,6 +286,17 @@ std::optional<std::vector<int64_t>> host_values(const Value& value) {
   if (!is_known(value, seen)) return std::nullopt;
   Evaluator evaluator;
   return elements_of(evaluator(value), value.shape());
+}
+
+std::optional<int64_t> host_answer(const Value& scalar) {
+  std::unordered_set<const Node*> seen;
+  if (scalar.is_computed() || scalar.numel() != 1 || !is_known(scalar, seen)) return std::nullopt;
+  const auto rules_out = [](const Node* node) {
+    return node->checks || (node->array && node->array->taints) || node->type.numel() > kMostElementsAnswered;
+  };
+  const bool reads_an_upload = std::ranges::any_of(seen, [](const Node* node) { return node->op == Op::buffer; });
+  if (!reads_an_upload || std::ranges::any_of(seen, rules_out)) return std::nullopt;
+  return host_values(scalar)->front();
 }
 
 }  // namespace systolic::runtime

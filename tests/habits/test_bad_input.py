@@ -74,10 +74,6 @@ def test_a_failed_resize_leaves_the_tensor_as_it_was():
     assert tensor.tolist() == [1, 2]
 
 
-def sparse_gradient():
-    F.embedding(torch.tensor([1]).to("tpu"), ramp("tpu", 2, 2).requires_grad_(), sparse=True).sum().backward()
-
-
 def jagged(device):
     return torch.nested.nested_tensor([ramp(device, 2, 8), ramp(device, 3, 8)], layout=torch.jagged)
 
@@ -92,14 +88,10 @@ def test_jagged_tensors_are_dense_underneath_and_give_the_cpus_values():
 
 
 UNSUPPORTED = {
-    "move_coo": lambda: torch.eye(2).to_sparse().to("tpu"),
     "move_csr": lambda: torch.eye(2).to_sparse_csr().to("tpu"),
-    "make_coo": lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device="tpu"),
     "make_csr": lambda: torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="tpu"),
-    "zeros_coo": lambda: torch.zeros(2, layout=torch.sparse_coo, device="tpu"),
     "to_coo": lambda: ramp("tpu", 2, 2).to_sparse(),
     "to_csr": lambda: ramp("tpu", 2, 2).to_sparse_csr(),
-    "sparse_gradient": sparse_gradient,
     "sparse_operand": lambda: torch.eye(2).to_sparse() @ ramp("tpu", 2, 2),
     "move_quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8).to("tpu"),
     "quantize": lambda: torch.quantize_per_tensor(ramp("tpu", 2), 0.1, 0, torch.qint8),

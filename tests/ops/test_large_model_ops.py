@@ -156,6 +156,9 @@ def test_torchaos_recipes_run_on_the_device(recipe, settings, error):
     assert type(quantized[0].weight) is not nn.Parameter
     assert 0 < (actual - expected).norm() / expected.norm() < error
     assert not counts["fallbacks"]
+    with counted() as counts, torch.no_grad():
+        quantized(x.to("tpu")).cpu()
+    assert counts["executions"] == 1
 
 
 def test_torchaos_float8_training_matches_the_cpu():

@@ -132,3 +132,12 @@ def test_a_fill_of_an_expanded_tensor_reaches_its_base(fill):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert_matches_cpu(lambda base, column: fill(base.expand(2, 3), column), torch.randn(1, 3), torch.tensor([1]))
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_a_last_row_that_differs_from_the_vectorised_ones_is_written(width):
+    def add_to_corner(corner, rest):
+        rows = torch.ops.aten.select_backward(corner, (17, width // 2), 0, 16)
+        return torch.ops.aten.slice_backward(rows, (17, width), 1, width // 2, width, 1) + rest.view(17, width)
+
+    assert_matches_cpu(add_to_corner, torch.randn(width // 2), torch.randn(17 * width // 2, 2))

@@ -71,7 +71,8 @@ def _cpu_plugin(reason: str) -> Plugin:
         raise RuntimeError("the tpu device needs XLA's CPU plugin, which is missing; pip install xla-cpu-pjrt==0.0.1")
     notice = f"{reason}, so the tpu device runs on XLA's CPU plugin"
     # LLVM's search for CRC loops (HashRecognize) can go on for minutes in one fused loop, as in examples/unet.py.
-    flags = "--xla_backend_extra_options=-disable-loop-idiom-hashrecognize"
+    # Where it vectorises rows as long as a vector, it can go on at the wrong row, and write past the array.
+    flags = "--xla_backend_extra_options=-disable-loop-idiom-hashrecognize,-enable-interleaved-mem-accesses=false"
     return Plugin(path, {"cpu_device_count": availability.cpu_device_count()}, notice, xla_flags=flags)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import wrapt
 
-from torch_systolic._kernels import cross_entropy, flash, packing, ragged, recurrent, varlen
+from torch_systolic._kernels import cross_entropy, flash, packing, ragged, recurrent, sparse, varlen
 from torch_systolic._kernels.composite import Kernel, or_decomposed
 from torch_systolic._runtime import startup
 
@@ -20,6 +20,9 @@ def install() -> None:
     for name, kernel in varlen.KERNELS.items():
         if hasattr(torch.ops.aten, name):
             _library.impl(name, kernel, "PrivateUse1")
+    for name, kernel in sparse.KERNELS.items():
+        _library.impl(name, kernel, "SparsePrivateUse1")
+    _library.impl("_embedding_bag_backward", sparse.bag_backward, "AutogradPrivateUse1", with_keyset=True)
     cross_entropy.install()
     ragged.install()
     startup.on_a_tpu.append(offer_splash_as_flash)

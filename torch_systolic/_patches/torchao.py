@@ -1,11 +1,14 @@
 """Has the int4 and dynamic float8 recipes take weights that are on the device. They ask for other hardware by name."""
 
 import contextvars
+import importlib
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import functional
+
+from torch_systolic._patches._rebinding import rebind
 
 
 def apply(api: ModuleType) -> None:
@@ -14,6 +17,7 @@ def apply(api: ModuleType) -> None:
         api._float8_dynamic_activation_float8_weight_quantize_tensor,
         api._check_hardware_support,
     )
+    int_mm = importlib.import_module("torchao.kernel.intmm").safe_int_mm
     is_on_device = contextvars.ContextVar("is_on_device", default=False)
 
     def to_float8_anywhere(weight: torch.Tensor, config: Any) -> Any:
@@ -42,6 +46,11 @@ def apply(api: ModuleType) -> None:
         words = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 2)
         return packed_tensor(words, torch.cat([scale, zero], -1).transpose(0, 1).contiguous(), [1, group], weight.shape)
 
+    # torchao's own prints its input to tell whether it is being traced, which would run the work so far.
+    def int_mm_unread(a: torch.Tensor, b: torch.Tensor) -> Any:
+        return torch._int_mm(a, b) if a.device.type == "tpu" else int_mm(a, b)
+
+    rebind(int_mm, int_mm_unread)
     vars(api).update(
         _int4_weight_only_quantize_tensor=quantize_anywhere,
         _float8_dynamic_activation_float8_weight_quantize_tensor=to_float8_anywhere,

@@ -278,6 +278,18 @@ def narrow(device: str) -> list[Tensor]:
     ]
 
 
+@_check(1e-4, is_untried=True)
+def mesh(device: str) -> list[Tensor]:
+    layer, x = nn.Linear(256, 128), _random(device, 64, 256)
+    if device != "cpu" and tpu.device_count() == 1:
+        _remarks.append("nothing was partitioned, since there is one device")
+    elif device != "cpu":
+        line = tpu.spmd.Mesh(range(tpu.device_count()), (tpu.device_count(),))
+        tpu.spmd.shard_module(layer, line)
+        tpu.spmd.mark_sharding(x, line, (0, None))
+    return _with_gradients(layer.to(device)(x), *layer.parameters())
+
+
 def _splash_only(*inputs: Tensor, is_causal: bool) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the compiler refused splash")

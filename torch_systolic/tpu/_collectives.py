@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 def _name_and_size(group: Any) -> tuple[str, int]:
-    found = dist.group.WORLD if group is None else group
-    found = torch._C._distributed_c10d._resolve_process_group(found) if isinstance(found, str) else found
+    found: Any = dist.group.WORLD if group is None else group
+    found = torch._C._distributed_c10d._resolve_process_group(group) if isinstance(found, str) else found
     if found is None:
         raise RuntimeError("there is no process group; call torch.distributed.init_process_group first")
     return found.group_name, found.size()

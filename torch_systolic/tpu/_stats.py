@@ -11,6 +11,8 @@ class Stats(TypedDict):
     disk_hits: int
     executions: int
     host_reads: int
+    host_answers: int
+    """Calls of `item()` or `bool()` that the host answered from integers which it had uploaded, with no launch."""
     bytes_to_host: int
     bytes_to_device: int
     fallbacks: dict[str, int]

@@ -65,9 +65,10 @@ void copy_back(const IValue& on_device, const IValue& on_host) {
 }
 
 void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(),
-                              ": the tpu device holds only dense tensors, not sparse, quantized or nested ones; use "
-                              ".to_dense(), .dequantize() or .to_padded_tensor() first, or keep the tensor on the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.operator_name(),
+      ": the tpu device holds only dense tensors, and sparse ones as far as an embedding's "
+      "gradient needs; use .to_dense(), .dequantize() or .to_padded_tensor() first, or keep the tensor on the CPU");
 }
 
 // ATen's device-neutral kernels, or the fallback, would make such tensors, which would then be refused only when used.

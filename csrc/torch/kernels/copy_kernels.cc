@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "ir/structure.h"
+#include "runtime/host_values.h"
 #include "runtime/trace_scope.h"
 #include "runtime/transfers.h"
 #include "torch/device/device.h"
@@ -134,8 +135,19 @@ Tensor& copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
   return target;
 }
 
+std::optional<int64_t> answer_on_host(const Tensor& self) {
+  if (!c10::isIntegralType(self.scalar_type(), /*includeBool=*/true) || self.numel() != 1) return std::nullopt;
+  const Lock lock;
+  const auto answer = runtime::TraceScope::current() == nullptr ? runtime::host_answer(read(self)) : std::nullopt;
+  if (answer) the_runtime().counts.add(&exec::Stats::host_answers);
+  return answer;
+}
+
 c10::Scalar item(const Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  std::optional<int64_t> answer;
+  translating_errors({}, [&] { answer = answer_on_host(self); });
+  if (answer) return self.scalar_type() == c10::kBool ? c10::Scalar(*answer != 0) : c10::Scalar(*answer);
   const Tensor host = at::detail::empty_cpu({}, self.scalar_type());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   translating_errors({}, [&] { download(self.dim() == 0 ? self : self.as_strided({}, {}), host); });

@@ -45,8 +45,8 @@ py::dict stats() {
   using py::literals::operator""_a;
   return py::dict("compilations"_a = now.compilations, "compile_seconds"_a = now.compile_seconds,
                   "disk_hits"_a = now.disk_hits, "executions"_a = now.executions, "host_reads"_a = now.host_reads,
-                  "bytes_to_host"_a = now.bytes_to_host, "bytes_to_device"_a = now.bytes_to_device,
-                  "fallbacks"_a = now.fallbacks);
+                  "host_answers"_a = now.host_answers, "bytes_to_host"_a = now.bytes_to_host,
+                  "bytes_to_device"_a = now.bytes_to_device, "fallbacks"_a = now.fallbacks);
 }
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.

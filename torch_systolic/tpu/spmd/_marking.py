@@ -12,7 +12,7 @@ from torch_systolic import _C
 from torch_systolic.tpu._devices import synchronize
 from torch_systolic.tpu.spmd._mesh import Mesh, Spec, Splits, by_number
 
-_gradient_hooks: dict[Tensor, RemovableHandle] = WeakIdKeyDictionary()  # type: ignore[assignment,no-untyped-call]
+_gradient_hooks: dict[Tensor, RemovableHandle] = WeakIdKeyDictionary()  # type: ignore[assignment]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -50,8 +50,8 @@ def mark_sharding(tensor: Tensor, mesh: Mesh, partition_spec: Spec) -> Tensor:
     if tensor.requires_grad:
         if (earlier := _gradient_hooks.pop(tensor, None)) is not None:
             earlier.remove()
-        hook = unserializable_hook(functools.partial(_constrained, mesh=mesh._number, splits=splits))  # type: ignore[no-untyped-call]
-        _gradient_hooks[tensor] = tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+        hook = unserializable_hook(functools.partial(_constrained, mesh=mesh._number, splits=splits))
+        _gradient_hooks[tensor] = tensor.register_hook(hook)
     return tensor
 
 

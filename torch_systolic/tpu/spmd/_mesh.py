@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from sympy import factorint
+from sympy import factorint  # type: ignore[import-untyped]
 
 from torch_systolic import _C
 from torch_systolic._host import availability

@@ -88,5 +88,5 @@ def _move(tensor: Tensor, mesh: Mesh, spec: Spec) -> None:
             sharded = nn.Parameter(sharded, tensor.requires_grad)
             sharded.grad = None if tensor.grad is None else tensor.grad.to("tpu")
         vars(sharded).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, sharded)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(tensor, sharded)
     mark_sharding(tensor, mesh, spec)
