@@ -22,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test lint format models ecosystem distributed conformance fuzz gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -81,6 +81,9 @@ build-tests: build $(VENV)/.group-test
 test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest --numprocesses $(JOBS) --dist worksteal
+
+test-long: build-tests
+	pytest -m "long and not libtpu" --numprocesses $(JOBS) --dist worksteal
 
 models: build $(VENV)/.group-test
 	@# timm requires torchvision, which does not load beside a CPU build of PyTorch.

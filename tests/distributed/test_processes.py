@@ -13,6 +13,7 @@ def training(*cases):
     return [f"training.train:{case}" for case in cases]
 
 
+@pytest.mark.long
 def test_four_ranks_save_a_checkpoint_that_two_nodes_resume(tmp_path_factory):
     checkpoint = {"CHECKPOINT": str(tmp_path_factory.mktemp("checkpoint"))}
     cases = [*collectives.CASES, "collectives.local_rank_as_index", *training("fsdp_tp"), "training.checkpoint:save"]
@@ -20,15 +21,16 @@ def test_four_ranks_save_a_checkpoint_that_two_nodes_resume(tmp_path_factory):
     cases = [
         "training.checkpoint:resume",
         *training("ddp,no_sync,unused,compiled", "fsdp,mixed", "sp,compiled"),
-        "attention.by_head_and_by_batch",
-        "attention.in_a_ring",
-        "functions.along_a_dimension",
-        "functions.expert_parallel",
         "collectives.messages_by_tag",
         "faults.skips_a_collective",
         "faults.never_joins",
     ]
     launch.as_processes(tmp_path_factory.mktemp("two"), cases, per_node=1, nodes=2, **checkpoint)
+
+
+def test_attention_and_collectives_as_functions_on_two_ranks(tmp_path):
+    cases = ["attention.by_head_and_by_batch", "attention.in_a_ring"]
+    launch.as_processes(tmp_path, [*cases, "functions.along_a_dimension", "functions.expert_parallel"], 2)
 
 
 @pytest.mark.distributed
@@ -47,7 +49,10 @@ def test_a_killed_rank_makes_the_other_raise_and_end(tmp_path):
     assert "result" in json.loads((tmp_path / "rank0.json").read_text())["faults.is_killed"]
 
 
-@pytest.mark.parametrize("example", ["data_parallel", "fully_sharded", "tensor_parallel"])
+@pytest.mark.parametrize(
+    "example",
+    ["fully_sharded", *(pytest.param(f"{way}_parallel", marks=pytest.mark.long) for way in ("data", "tensor"))],
+)
 def test_example_learns(example):
     output = launch.Python(*launch.torchrun(2), f"examples/distributed/{example}.py", TORCH_TPU_PLATFORM="").output()
     losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
@@ -55,6 +60,7 @@ def test_example_learns(example):
     assert losses[-1] < 0.75 * losses[0]
 
 
+@pytest.mark.long
 def test_trainer_under_accelerate_launch_gives_the_losses_of_one_cpu_process(tmp_path):
     def train(*launcher, **environment):
         output = launch.Python(*launcher, "tests/distributed/with_transformers.py", tmp_path, **environment).output()

@@ -67,6 +67,7 @@ def test_what_only_some_ranks_do_is_rehearsed_as_reads_by_the_host():
 
 
 @slices
+@pytest.mark.long
 def test_every_collective_compiles_for_every_dtype(either_compiler, tpu, size):
     dtypes = [getattr(torch, name) for name in f"float32,int32,{collectives.DTYPES}".split(",")]
     with rehearsed(size) as programs:

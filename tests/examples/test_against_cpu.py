@@ -77,6 +77,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(name, resnet):
     assert_same_result(output, run(name, *weights, "--device=cpu"))
 
 
+@pytest.mark.long
 def test_two_ranks_give_the_result_of_one_cpu(llama, resnet, tmp_path):
     commands = [["llama", llama], ["qwen"], ["resnet", resnet], ["dlrm"]]
     results = tmp_path / "outputs.json"

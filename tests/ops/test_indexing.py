@@ -70,7 +70,10 @@ def test_write_under_a_mask_reads_nothing(name):
 
 def test_values_that_do_not_fit_a_mask_raise_and_change_nothing():
     x = X.to("tpu")
-    x[MASK.to("tpu")] = torch.zeros(3, 4, device="tpu")
+    with pytest.raises(RuntimeError, match="does not select 3 elements"):
+        x[MASK.to("tpu")] = torch.zeros(3, 4, device="tpu")
+    # The host does not know a mask that the device computes.
+    x[MASK.float().to("tpu") > 0] = torch.zeros(3, 4, device="tpu")
     with pytest.raises(RuntimeError, match="does not select 3 elements"):
         x.cpu()
     assert torch.equal(x.cpu(), X)

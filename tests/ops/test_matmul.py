@@ -79,7 +79,7 @@ def test_grouped_mm_reads_nothing_and_compiles_once():
 
 def test_grouped_mm_refuses_offsets_that_decrease():
     x, weights = torch.randn(6, 4, device="tpu"), torch.randn(2, 4, 4, device="tpu")
-    with pytest.raises(RuntimeError, match="offs must not decrease"):
+    with pytest.raises(RuntimeError, match=r"\(offs, .*\) must not decrease"):
         torch._grouped_mm(x, weights, torch.tensor([4, 2], dtype=torch.int32, device="tpu")).cpu()
 
 

@@ -10,6 +10,7 @@ LIMIT = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
 
 
 @pytest.mark.skipif(LIMIT > 2**21, reason="this machine allows more mappings than a test can make")
+@pytest.mark.long
 def test_programs_go_on_compiling_when_mappings_run_short():
     run_python(
         f"""

@@ -116,7 +116,9 @@ def losses_of(model, device, batches, compiled=False):
     return losses
 
 
-@pytest.mark.parametrize(("width", "compiled"), [(10, False), (14, True)], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("width", "compiled"), [(10, False), pytest.param(14, True, marks=pytest.mark.long)], ids=["eager", "compiled"]
+)
 def test_training_on_ragged_batches(width, compiled):
     lengths = random.Random(0)
     batches = [(torch.randint(50, (3 if i == 199 else 4, lengths.randint(16, 256))),) for i in range(200)]

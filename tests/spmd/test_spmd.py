@@ -3,12 +3,19 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.distributed import launch
 from tests.support import run_python
 
+SLOW = "other_features or trainer or (follows and not dimensions)"
 
-def test_on_eight_devices():
-    arguments = ["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("on_eight_devices.py"))]
+
+@pytest.mark.parametrize(
+    "selection", [f"not ({SLOW})", pytest.param(SLOW, marks=pytest.mark.long)], ids=["quick", "slow"]
+)
+def test_on_eight_devices(selection):
+    arguments = ["-q", "-k", selection, "-p", "no:cacheprovider", str(Path(__file__).with_name("on_eight_devices.py"))]
     code = f"import pytest, sys; sys.exit(pytest.main({arguments}))"
     child = run_python(code, check=False, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES="8")
     assert child.returncode == 0, child.stdout + child.stderr

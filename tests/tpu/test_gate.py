@@ -15,6 +15,7 @@ def gate(options):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.long
 def test_a_slice_of_the_conformance_suite_passes_the_gate():
     child = gate("--slice 60 --max-samples 8")
     assert child.returncode == 0, child.stdout + child.stderr

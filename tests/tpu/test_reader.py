@@ -35,6 +35,7 @@ def test_the_benchmarks_training_steps_are_valid(workload):
     assert max(text.count("\n") for text in reader.read_new_programs()) > 500
 
 
+@pytest.mark.long
 def test_a_slice_of_the_conformance_suite_is_valid():
     """Recording compiles nothing, so this covers many more entries than the conformance tests can."""
     child = run_python("""

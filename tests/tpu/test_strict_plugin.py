@@ -113,6 +113,7 @@ def test_a_rank_that_is_slow_to_connect_names_the_flag_and_its_cost(run_on_chips
     assert "--slicebuilder_use_insecure_grpc=true skips it, and so opens libtpu's ports" in child.stderr
 
 
+@pytest.mark.long
 def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
     child = run_on_chips("""
         from torch_systolic import cli
