@@ -86,4 +86,5 @@ nav:
       - performance.md
       - differences.md
       - errors.md
+      - patches.md
       - architecture.md
