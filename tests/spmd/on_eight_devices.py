@@ -242,3 +242,12 @@ def test_two_meshes_work_side_by_side_but_not_in_one_op():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(torch.ones(4, 4).to("tpu"))
+
+
+def test_a_kernel_and_experts_run_on_a_mesh():
+    from tests.ops.test_pallas import op
+
+    x, matrices, sizes = torch.randn(16, 128), torch.randn(2, 128, 8), torch.tensor([5, 11])
+    sharded = spmd.mark_sharding(x.to("tpu"), grid(), ("fsdp", "tensor"))
+    y = torch.tpu.ops.ragged_dot(op(sharded, sharded), matrices.to("tpu"), sizes.to("tpu"))
+    torch.testing.assert_close(y.cpu(), torch.cat([3 * x[:5] @ matrices[0], 3 * x[5:] @ matrices[1]]), **CLOSE)
