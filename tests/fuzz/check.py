@@ -72,9 +72,23 @@ def _check(programs, counts):
     return faults
 
 
+def _is_refused_by_tracing(program, error):
+    """Whether torch.compile raises the same on the CPU, before any backend sees the program."""
+    torch.compiler.reset()
+    function = torch.compile(program.function(), backend="aot_eager")
+    try:
+        for iteration in range(program.iterations):
+            run_iteration(program, function, iteration, "cpu")
+    except Exception as on_cpu:  # noqa: BLE001
+        return type(on_cpu) is type(error)
+    return False
+
+
 def check(programs, counts=None):
     """The first fault of each program, or None. They are recorded together, so an error or a fallback is one of all."""
     try:
         return _check(programs, collections.Counter() if counts is None else counts)
     except Exception as error:  # noqa: BLE001  (the CPU raises nothing, so any error is a finding)
+        if programs[0].is_compiled and _is_refused_by_tracing(programs[0], error):
+            return [None]
         return [Fault("error", f"{type(error).__name__}: {str(error).strip()[:500]}")] * len(programs)

@@ -3,6 +3,7 @@
 import torch
 
 from tests.fuzz.conversions import DefinedConversions
+from tests.fuzz.rounding import FusedAttention
 
 
 def run(function, arguments, leaves, device):
@@ -33,6 +34,10 @@ def runs_on_cpu(program):
         function = program.function()
         for iteration in range(program.iterations):
             run_iteration(program, function, iteration, "cpu")
+            if program.leaves:
+                # A fused kernel saves its output, so as on CUDA a write to that is an error.
+                with FusedAttention():
+                    run_iteration(program, function, iteration, "cpu")
             with DefinedConversions():
                 function(*(x.clone() for x in program.arguments(iteration)))
     except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, NameError):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support import assert_matches_cpu
 
@@ -36,4 +37,19 @@ def test_logarithms_near_one_have_the_precision_of_float64(function):
 
 
 def test_silu_is_not_zero_where_only_its_gate_is_subnormal():
-    assert_matches_cpu(torch.nn.functional.silu, torch.linspace(-88.5, -80, 64), rtol=1e-6, atol=0)
+    assert_matches_cpu(F.silu, torch.linspace(-88.5, -80, 64), rtol=1e-6, atol=0)
+
+
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, x.shape[1:]),
+    "group": lambda x: F.group_norm(x, 1),
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+    "instance": F.instance_norm,
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_equal_elements_are_normalised_to_zero(name, dtype):
+    for value in (0.1, 3.7, 10001.7):
+        assert not NORMS[name](torch.full((3, 2, 1367), value, dtype=dtype).to("tpu")).cpu().any()

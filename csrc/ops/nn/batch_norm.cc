@@ -12,12 +12,12 @@ void update(const Running& running, const Value& observed, const Value& momentum
   running->assign(momentum * reshape(observed, running->type().shape) + (1 - momentum) * widen(running->value()));
 }
 
-Moments observe_batch(const Value& wide, const Running& running_mean, const Running& running_var, Number momentum) {
-  check(wide.numel() > 0, "input tensor must have at least one element, but got input_sizes = ", wide.shape());
-  const Dims axes = other_axes(wide.rank(), {1});
-  const auto count = static_cast<double>(count_over(wide, axes));
-  Moments batch = moments(wide, axes);
-  const Value share = input(momentum, wide.dtype());
+Moments observe_batch(const Value& x, const Running& running_mean, const Running& running_var, Number momentum) {
+  check(x.numel() > 0, "input tensor must have at least one element, but got input_sizes = ", x.shape());
+  const Dims axes = other_axes(x.rank(), {1});
+  const auto count = static_cast<double>(count_over(x, axes));
+  Moments batch = moments(x, axes);
+  const Value share = input(momentum, compute_type(x.dtype()));
   update(running_mean, batch.mean, share);
   update(running_var, batch.variance * (count / (count - 1)), share);
   return batch;
@@ -38,7 +38,7 @@ std::array<Value, 3> batch_norm(const Value& x, const MaybeValue& weight, const 
   const MaybeValue known_variance = value_of(running_var);
   const DType saved = parameter_dtype(x, {x.size(1)}, {weight, bias, known_mean, known_variance});
   const Value wide = widen(x);
-  const auto [mean, variance] = training ? observe_batch(wide, running_mean, running_var, momentum)
+  const auto [mean, variance] = training ? observe_batch(x, running_mean, running_var, momentum)
                                          : running_moments(known_mean, known_variance, shape);
   const Value inverse_std = rsqrt(variance + eps);
   const Value y = shifted((wide - mean) * scaled(inverse_std, weight, shape), bias, shape).to(x.dtype());

@@ -21,10 +21,9 @@ std::array<Value, 3> layer_norm(const Value& x, const Dims& shape, const MaybeVa
                                 double eps) {
   const Dims axes = layer_axes(x, shape, weight, bias);
   const DType saved = parameter_dtype(x, shape, {weight, bias});
-  const Value wide = widen(x);
-  const auto [mean, variance] = moments(wide, axes);
+  const auto [mean, variance] = moments(x, axes);
   const Value inverse_std = rsqrt(variance + eps);
-  const Value y = shifted(scaled((wide - mean) * inverse_std, weight, shape), bias, shape);
+  const Value y = shifted(scaled((widen(x) - mean) * inverse_std, weight, shape), bias, shape);
   return {y.to(x.dtype()), mean.to(saved), inverse_std.to(saved)};
 }
 const Lowering layer_norm_op{"native_layer_norm", layer_norm};
@@ -83,10 +82,11 @@ std::array<Value, 3> group_norm(const Value& x, const MaybeValue& weight, const 
   const Groups groups(x, batch, channels, pixels, group_count);
   const Dims shape = per_channel(x);
   const DType saved = parameter_dtype(x, {channels}, {weight, bias});
-  const Value wide = widen(x);
-  const Value mean = groups.mean(groups.image_sums(wide));
-  const Value centered = wide - groups.expand(mean);
-  const Value inverse_std = rsqrt(groups.mean(groups.image_sums(square(centered))) + eps);
+  const auto [mean, variance] = moments(
+      x, [&](const Value& terms) { return groups.mean(groups.image_sums(terms)); },
+      [&](const Value& statistic) { return groups.expand(statistic); });
+  const Value centered = widen(x) - groups.expand(mean);
+  const Value inverse_std = rsqrt(variance + eps);
   const Value y = shifted(centered * scaled(groups.expand(inverse_std), weight, shape), bias, shape);
   return {y.to(x.dtype()), mean.to(saved), inverse_std.to(saved)};
 }

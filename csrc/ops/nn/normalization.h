@@ -17,10 +17,22 @@ struct Moments {
   Value variance;
 };
 
-// In two passes: the mean of the squares less the square of the mean cancels when the data is far from 0.
+// In two passes: the mean of the squares less the square of the mean cancels when the data is far from 0. The second
+// also finds the first's rounding error, which would be all that is normalised where the elements are equal. Narrow
+// floats need no such step, since their sums are exact in float32.
+template <class Mean>
+Moments moments(const Value& x, const Mean& mean_of, const std::function<Value(const Value&)>& expand) {
+  const Value rough = mean_of(widen(x));
+  const Value centered = widen(x) - expand(rough);
+  const Value mean_square = mean_of(square(centered));
+  if (is_narrow_float(x.dtype())) return {rough, mean_square};
+  const Value error = where(is_finite(mean_square), mean_of(centered), 0);
+  return {rough + error, maximum(mean_square - square(error), 0)};
+}
+
 inline Moments moments(const Value& x, const Dims& axes) {
-  const Value mean = sum(x, axes, keep_dims) / std::max<int64_t>(count_over(x, axes), 1);
-  return {mean, mean_over(square(x - mean), axes)};
+  const int64_t count = std::max<int64_t>(count_over(x, axes), 1);
+  return moments(x, [&](const Value& terms) { return sum(terms, axes, keep_dims) / count; }, std::identity{});
 }
 
 // A weight, a bias or a statistic, ready to broadcast against the input.
