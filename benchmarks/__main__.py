@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chip, depth, engines, host, large, lowerings, memory, mesh, wall, workloads
+from benchmarks import chip, depth, engines, host, large, lowerings, memory, mesh, records, wall, workloads
 from torch_systolic.plan import MissingLibtpuError
 
 
@@ -42,12 +42,19 @@ def _parser() -> argparse.ArgumentParser:
         "--workloads", nargs="+", choices=[*workloads.TRAINING, "qwen3-0.6b"], default=list(workloads.TRAINING)
     )
     pricing.add_argument("--tpu", default="v6e")
+    pricing.add_argument("--quick", action="store_true", help="our own estimate, even if libtpu is installed")
+    pricing.add_argument("--costliest", type=_at_least(1), metavar="N", help="also list each step's N costliest ops")
     pricing.add_argument("--jax", action="store_true", help="price the jax.jit step too; needs `make bench-peers`")
     pricing.add_argument("--references", type=Path, metavar="DIR", help="take that step from DIR/WORKLOAD.mlir.gz")
 
     ops = commands.add_parser("ops", help=lowerings.__doc__)
     ops.add_argument("--ops", nargs="+", choices=lowerings.OPS, default=list(lowerings.OPS), metavar="OP")
     ops.add_argument("--tpu", default="v6e")
+
+    check = commands.add_parser("records", help=records.__doc__)
+    check.add_argument("folder", type=Path, help="what tools/print_priced_programs.py saved")
+    check.add_argument("references", type=Path, help="the folder of the jax.jit programs, WORKLOAD.mlir.gz")
+    check.add_argument("--only", nargs="+", choices=records.RECORDS, default=list(records.RECORDS), metavar="RECORD")
 
     commands.add_parser("depth", help=depth.__doc__)
     commands.add_parser("mesh", help=mesh.__doc__)
@@ -82,9 +89,17 @@ def main() -> None:
         _table(memory.measure(name, args.engine, args.steps) for name in args.workloads)
     elif args.command == "chip":
         with_jax = args.jax or args.references is not None
-        _table(row for name in args.workloads for row in chip.measure(name, args.tpu, with_jax, args.references))
+        _table(
+            row
+            for name in args.workloads
+            for row in chip.measure(name, args.tpu, with_jax, args.references, args.quick)
+        )
+        if args.costliest:
+            _table(row for name in args.workloads for row in chip.costliest(name, args.tpu, args.costliest))
     elif args.command == "ops":
         _table(lowerings.measure(args.ops, args.tpu))
+    elif args.command == "records":
+        _table(records.measure(args.only, args.folder, args.references))
     elif args.command == "depth":
         _table(depth.measure())
     elif args.command == "mesh":

@@ -15,9 +15,10 @@ LAYERS = {
     "ops": ["ir"],
     "passes": ["ir"],
     "cuts": ["passes"],
+    "estimate": ["passes"],
     "pjrt": ["base"],
     "cache": ["pjrt"],
-    "exec": ["passes", "stablehlo", "cache"],
+    "exec": ["estimate", "stablehlo", "cache"],
     "runtime": ["views", "cuts", "exec"],
     "torch": ["ops", "runtime"],
 }

@@ -15,6 +15,8 @@ struct Target {
   Platform platform;
   // Its large values are made up, so checks of them prove nothing.
   bool is_dry = false;
+  // A plan is being made of its programs.
+  bool is_estimated = false;
 };
 
 // All that shapes an executable besides its program and its target.

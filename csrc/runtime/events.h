@@ -26,6 +26,8 @@ struct ProgramLaunch {
   std::shared_ptr<const Program> program;
   int device;
   Occupancy occupancy;
+  // Null unless programs are being estimated.
+  std::shared_ptr<const LiveTensors> tensors;
 };
 
 struct HostRead {

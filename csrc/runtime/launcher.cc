@@ -317,8 +317,10 @@ class Launcher::Run {
       runtime_.memory_of(index).raise_peak(runtime_.memory_of(index).bytes_in_use() + needed_bytes_);
     if (mesh() && runtime_.mesh_launches) runtime_.mesh_launches->push_back(executable_);
     if (runtime_.events.reports_everything) {
+      const bool is_planned = executor_->target().is_estimated;
       runtime_.events.report(
-          ProgramLaunch{program_, device_.index(), occupancy_of(device_.memory(), *work_, *program_, types())});
+          ProgramLaunch{program_, device_.index(), occupancy_of(device_.memory(), *work_, *executable_, types()),
+                        is_planned ? std::make_shared<const LiveTensors>(live_tensors(device_, &*work_)) : nullptr});
     }
     std::vector<std::shared_ptr<const CheckSpec>> specs;
     for (const auto& one : work_->checks()) specs.push_back(one->spec);

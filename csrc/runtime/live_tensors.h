@@ -1,6 +1,7 @@
-// What takes up a device's memory, for a plan. Everything here needs the Lock.
+// What takes up a device's memory, for a plan. On a mesh, sizes are those of one tile. Everything here needs the Lock.
 #pragma once
 
+#include "exec/executor.h"
 #include "runtime/extraction.h"
 #include "runtime/memory.h"
 
@@ -16,15 +17,24 @@ struct Occupancy {
 };
 
 // Call it just before the launch.
-Occupancy occupancy_of(const Memory& memory, const Extraction& work, const Program& program, const ProgramIo& types);
+Occupancy occupancy_of(const Memory& memory, const Extraction& work, const exec::Executable& executable,
+                       const ProgramIo& types);
 
-// The computed tensors of one type that one op made.
+// The computed tensors of one type that one line made.
 struct Holding {
   Type type;
   OriginRef origin;
-  int64_t count;
+  // The id of each one's storage, or 0 where only pending work holds it.
+  std::vector<uint64_t> storages;
 };
 
-std::vector<Holding> live_tensors(const Device& device);
+struct LiveTensors {
+  std::vector<Holding> holdings;
+  // For each output of the work: the id of the storage that it is for, or 0.
+  std::vector<uint64_t> outputs;
+};
+
+// `work`, if there is any, is about to be launched.
+LiveTensors live_tensors(const Device& device, const Extraction* work = nullptr);
 
 }  // namespace systolic::runtime

@@ -77,6 +77,19 @@ void Runtime::set_dry_run(bool on) {
   for (Device& one : devices_) one.memory().capacity = on ? INT64_MAX : one.memory().physical_capacity;
 }
 
+std::shared_ptr<const exec::EstimatingExecutor> Runtime::start_estimating() {
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  const auto estimating = std::make_shared<exec::EstimatingExecutor>(executor(), options()->shares_blocks);
+  executor_before_estimating_ = executor_.exchange(estimating);
+  return estimating;
+}
+
+void Runtime::stop_estimating() {
+  const std::scoped_lock lock(mutex_);
+  executables.forget(*executor_.exchange(std::move(executor_before_estimating_)));
+}
+
 void Runtime::set_flags(const pjrt::Options& flags) {
   if (!flags.empty()) {
     // Only a compile shows whether XLA knows them.

@@ -4,6 +4,7 @@
 #include "exec/compile_check.h"
 #include "exec/counts.h"
 #include "exec/dump.h"
+#include "exec/estimating_executor.h"
 #include "runtime/device.h"
 #include "runtime/events.h"
 #include "runtime/meshes.h"
@@ -40,6 +41,9 @@ class Runtime {
   // Call it before start().
   void check_compiles_for(exec::CompileCheck::Topologies topologies);
   void set_dry_run(bool on);
+  // Estimates every program from now on, until it is turned off. Start a dry run before this, and end it afterwards.
+  std::shared_ptr<const exec::EstimatingExecutor> start_estimating();
+  void stop_estimating();
 
   std::shared_ptr<const exec::Options> options() const { return options_; }
   // XLA's flags for the programs that follow. If the compiler refuses them it raises, and nothing changes.
@@ -80,6 +84,7 @@ class Runtime {
   exec::CompileCheck::Topologies checked_topologies_;
   std::shared_ptr<exec::Executor> real_executor_;
   std::atomic<std::shared_ptr<exec::Executor>> executor_;
+  std::shared_ptr<exec::Executor> executor_before_estimating_;
   std::atomic<std::shared_ptr<const exec::Options>> options_ = std::make_shared<const exec::Options>();
   std::deque<Device> devices_;
 

@@ -16,6 +16,7 @@ constexpr size_t kSlotCount = (size_t{1} << (63 - kOffsetBits)) - kFirstSlot;
 struct Slots {
   std::vector<DeviceStorage*> storages;
   std::vector<size_t> unused;
+  uint64_t storages_made = 0;
 };
 
 Slots& slots() {
@@ -53,7 +54,7 @@ Value as_marked(const Value& contents, const Mark& mark) {
 std::span<DeviceStorage* const> DeviceStorage::all() { return slots().storages; }
 
 DeviceStorage::DeviceStorage(Device& device, int64_t bytes)
-    : device_(device), bytes_(bytes), use_(device.pending().new_storage()) {
+    : device_(device), bytes_(bytes), id_(++slots().storages_made), use_(device.pending().new_storage()) {
   Memory& memory = device.memory();
   if (bytes < 0 || bytes >= int64_t{1} << kOffsetBits || bytes > memory.capacity) memory.refuse("a tensor", bytes);
   slot_ = claim_slot(this);
@@ -97,6 +98,7 @@ void DeviceStorage::set_contents(Value contents) {
     past_ = {std::move(contents_), {}};
   }
   contents_ = std::move(contents);
+  if (!origin_ && contents_.defined()) origin_ = contents_.node()->origin;
   // A fill cannot fail, and the old contents' memory is better freed.
   if (past_.backup.defined() && (!is_pending() || is_fill(*contents_.node()))) past_ = {};
   stop_being_abandoned();

@@ -62,6 +62,10 @@ class DeviceStorage {
   void go_back_to(Value earlier);
   // The serial of the first node that was made after it.
   uint64_t birth() const { return birth_; }
+  // From 1, and never used again.
+  uint64_t id() const { return id_; }
+  // That of the first contents that had one.
+  const OriginRef& origin() const { return origin_; }
 
   // Marks a gradient, or an optimizer's state, that a failed step created.
   void abandon();
@@ -78,6 +82,8 @@ class DeviceStorage {
   int64_t bytes_;
   size_t slot_;
   uint64_t birth_ = next_serial();
+  uint64_t id_;
+  OriginRef origin_;
   Value contents_;
   Past past_;
   std::unique_ptr<const Mark> mark_;

@@ -140,11 +140,7 @@ class Printer {
       const Program& function = *instruction.functions[0];
       regions.push_back(region(function.input_types(), [&](const Names& all) { return body(function, all); }));
     }
-    Names results = emit(spelling.name, inputs, types, spelling.attributes, regions);
-    if (listing_ != nullptr && instruction.op == Op::collective) {
-      listing_->back().group_size = instruction.as<Collective>().group_size;
-    }
-    return results;
+    return emit(spelling.name, inputs, types, spelling.attributes, regions);
   }
 
   // Regions see the values around them, so captures are not passed: this cuts `inputs` down to the op's own operands.

@@ -20,8 +20,6 @@ struct PrintedOp {
   std::vector<Type> operand_types = {};
   // The numbers of SSA values. The program's inputs have the first.
   std::vector<int64_t> operands = {};
-  // Of a collective.
-  int64_t group_size = 0;
 };
 
 // An op's regions come before it, and the program's `return` is last.

@@ -9,12 +9,11 @@ def _(mo):
     mo.md(r"""
     # Planning for a TPU
 
-    Google's TPU compiler needs no chip. `plan` records a block and compiles it for the TPU that you name, and with
-    `dry=True` large tensors take no memory here. The compiler is in the package `libtpu`, which
-    `pip install ".[tpu]"` adds. Without it, this notebook shows only what can be counted from the model.
+    `plan` records a block and tells whether it would fit on the TPU that you name. With `dry=True` large tensors take
+    no memory here, and with `quick=True` the figures are torch-systolic's own estimate, which needs neither a chip nor
+    Google's compiler.
 
-    **Make the model larger** until its training step no longer fits, and then try another chip. Each change compiles
-    for some seconds.
+    **Make the model larger** until its training step no longer fits, and then try another chip.
     """)
 
 
@@ -25,79 +24,59 @@ def _():
     from matplotlib.figure import Figure
     from torch import nn
 
-    from torch_systolic.plan import MissingLibtpuError, plan
+    from torch_systolic.plan import plan
 
-    return Figure, MissingLibtpuError, mo, nn, plan, torch
+    return Figure, mo, nn, plan, torch
 
 
 @app.cell
 def _(mo):
     chip = mo.ui.dropdown(["v4", "v5e", "v5p", "v6e", "tpu7x"], value="v5e", label="Chip")
-    width = mo.ui.slider(steps=[2048, 4096, 8192, 16384], value=8192, label="Width", show_value=True, debounce=True)
-    layers = mo.ui.slider(1, 8, value=1, label="Layers", show_value=True, debounce=True)
+    width = mo.ui.slider(steps=[2048, 4096, 8192, 16384], value=4096, label="Width", show_value=True, debounce=True)
+    layers = mo.ui.slider(1, 32, value=2, label="Layers", show_value=True, debounce=True)
     mo.hstack([chip, width, layers], justify="start", wrap=True)
     return chip, layers, width
 
 
 @app.cell
-def _(MissingLibtpuError, chip, layers, nn, plan, torch, width):
-    def network(features, depth):
+def _(chip, layers, nn, plan, torch, width):
+    def train(features, depth):
         model = nn.Sequential()
         for _ in range(depth):
             model.extend([nn.Linear(features, 4 * features), nn.ReLU(), nn.Linear(4 * features, features)])
-        return model
-
-    def training_step(model):
         optimizer = torch.optim.AdamW(model.to("tpu").parameters())
-        with torch.autocast("tpu"):
-            loss = model(torch.randn(1024, width.value).to("tpu")).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
+        for _ in range(3):
+            with torch.autocast("tpu"):
+                loss = model(torch.empty(16, 1024, features).to("tpu")).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
 
-    with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in network(width.value, layers.value).parameters())
-    try:
-        with plan(chip.value, dry=True) as planned:
-            training_step(network(width.value, layers.value))
-        report = planned.report
-    except MissingLibtpuError:
-        report = None
-    return parameters, report
+    with plan(chip.value, dry=True, quick=True) as planned, torch.tpu.size_buckets(False):
+        train(width.value, layers.value)
+    report = planned.report
+    return (report,)
 
 
 @app.cell(hide_code=True)
-def _(Figure, parameters, report):
-    bars = [("Weights", 4 * parameters, "silver"), ("With AdamW's state", 12 * parameters, "silver")]
-    verdict = "not compiled"
-    if report:
-        verdict = "fits" if report.fits else "does not fit"
-        bars.append(("Peak of the step", report.peak_bytes, "tab:green" if report.fits else "tab:red"))
-        bars.append((f"Memory of {report.tpu.kind}", report.tpu.hbm_bytes, "tab:blue"))
-    names, sizes, colours = zip(*bars, strict=True)
-    figure = Figure(figsize=(6, 2.4), layout="constrained")
+def _(Figure, report):
+    figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(names, [size / 2**30 for size in sizes], color=colours), fmt=" %.1f")
-    axes.set(xlabel="GiB", title=f"{parameters / 1e9:.1f} billion parameters: {verdict}")
-    axes.margins(x=0.15)
-    axes.invert_yaxis()
+    curves = [[count / 2**30 for count in curve] for curve in report.timeline.values()]
+    axes.stackplot(range(len(curves[0])), curves, labels=list(report.timeline), step="mid")
+    axes.axhline(report.tpu.hbm_bytes / 2**30, color="tab:red", label=f"memory of {report.tpu.kind}")
+    axes.set(xlabel="a step, kernel by kernel", xticks=[], ylabel="GiB", title=report.verdict.capitalize())
+    figure.legend(loc="outside right upper")
     figure
 
 
 @app.cell(hide_code=True)
 def _(chip, mo, report):
-    command = f"`systolic plan --tpu {chip.value} --dry train.py`"
-    with_compiler = (
-        "The times are the compiler's estimates, and none has been compared with a chip. For a script of your own, "
-        f"{command} prints the same report.\n\n```text\n{report}\n```"
+    mo.md(
+        f"For a script of your own, `systolic plan --tpu {chip.value} --dry train.py` prints the same report, and "
+        f"`systolic plan --search train.py` finds the smallest slice that fits.\n\n```text\n{report}\n```"
     )
-    without_compiler = (
-        "**libtpu is not installed, so nothing was compiled.** The bars are a lower bound: a step also holds gradients "
-        "and activations. With libtpu, the chart adds the step's peak and the chip's memory, and a report follows. "
-        f"{command} prints that report for a script of your own."
-    )
-    mo.md(with_compiler if report else without_compiler)
 
 
 if __name__ == "__main__":

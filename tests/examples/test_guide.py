@@ -15,7 +15,7 @@ SHOWS = {
     "precision": r"float32 \| \de-07.*bfloat16 \| \de-03.*float32 \| 1\.0200.*bfloat16 \| 1\.0000",
     "kernel": r"off by \de-0[67]\..*\*\*1 launch\*\*",
     "mesh": r"1 x all-reduce, 32,768 bytes.*product agrees",
-    "plan": r"!\[0\.5 billion parameters: not compiled\].*libtpu is not installed",
+    "plan": r"!\[Fits\].*```text\nDry plan for v5e, by our own estimate\nFits.*optimizer state +2\.0 GiB",
     "parallel": r"In 10 steps on 2 ranks, the loss went from 4\.\d+ to [0-2]\.",
 }
 
@@ -30,8 +30,3 @@ def page_of(notebook, **environment):
 def test_notebook_without_libtpu(notebook):
     page = page_of(notebook, TPU_LIBRARY_PATH="absent.so")
     assert re.search(SHOWS[notebook.stem], page, re.DOTALL), page
-
-
-def test_the_planning_notebook_shows_a_compilers_report(either_compiler):
-    page = page_of("docs/guide/plan.py")
-    assert re.search(r"!\[0\.5 billion parameters: fits\].*```text\nDry plan for v5e\nFits", page, re.DOTALL), page

@@ -172,3 +172,18 @@ def test_a_narrow_scatter_keeps_its_small_terms():
 
     ones = torch.ones(1000, dtype=torch.bfloat16)
     assert_matches_cpu(count, ones[:2], torch.zeros(1000, dtype=torch.long), ones)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 7}, {"scale_grad_by_freq": True}])
+def test_a_large_bfloat16_tables_gradient_is_summed_wide_and_rounded_once(options):
+    for length in (300, 310, 290, 305):
+        tokens = torch.randint(4, (2, length)) * torch.randint(2, (2, length)) * 7 + 999 * (torch.arange(length) % 3)
+        grad = torch.randint(-99, 99, (2, length, 8)).bfloat16()
+
+        def gradient(device, dtype, tokens=tokens, grad=grad):
+            table = torch.zeros(5000, 8, dtype=dtype, device=device, requires_grad=True)
+            torch.nn.functional.embedding(tokens.to(device), table, **options).backward(grad.to(device, dtype))
+            return table.grad.cpu()
+
+        actual, exact = gradient("tpu", torch.bfloat16).double(), gradient("cpu", torch.float64)
+        torch.testing.assert_close(actual, exact, rtol=2**-8, atol=1e-9)

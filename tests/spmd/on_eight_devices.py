@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import counted
+from torch_systolic.plan import plan
 
 spmd = torch.tpu.spmd
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -251,3 +252,22 @@ def test_a_kernel_and_experts_run_on_a_mesh():
     sharded = spmd.mark_sharding(x.to("tpu"), grid(), ("fsdp", "tensor"))
     y = torch.tpu.ops.ragged_dot(op(sharded, sharded), matrices.to("tpu"), sizes.to("tpu"))
     torch.testing.assert_close(y.cpu(), torch.cat([3 * x[:5] @ matrices[0], 3 * x[5:] @ matrices[1]]), **CLOSE)
+
+
+@pytest.mark.parametrize("mesh", [line, grid])
+def test_a_sharded_models_work_is_shared_out_and_its_collectives_are_those_that_a_plan_foresees(mesh):
+    def step(model):
+        tokens = torch.randint(64, (8, 256)).to("tpu")
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        torch.tpu.synchronize()
+
+    with plan("v6e", quick=True) as alone:
+        step(llama().to("tpu"))
+    model = spmd.shard_module(llama(), mesh())
+    with plan("v6e-8", quick=True, mesh=True) as shared, spmd.explain() as real:
+        step(model)
+    assert shared.report.step.flops < 1.1 / 8 * alone.report.step.flops
+    # XLA gives the bytes of results, and the CPU plugin has an all-reduce for each reduce-scatter.
+    foreseen = [one for program in shared.report.programs for one in program.collectives]
+    expected = sum(one.bytes for one in real.collectives)
+    assert sum(one.count * one.bytes for one in foreseen) == pytest.approx(expected, rel=0.25)

@@ -28,7 +28,8 @@ def runs_on_chips() -> bool:
 def torchrun_number(name: str) -> int:
     """0 outside torchrun. Other launchers write such things as -1."""
     value = (environment.text(name) or "").strip()
-    return int(value) if value.isdecimal() and int(value) <= _MOST_DEVICES else 0
+    is_possible = value.isdecimal() and (int(value) <= _MOST_DEVICES or not name.startswith("LOCAL_"))
+    return int(value) if is_possible else 0
 
 
 def answer_to_local_rank(index: int) -> None:

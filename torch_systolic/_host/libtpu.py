@@ -26,6 +26,11 @@ def file_in_package(package: str, name: str) -> str | None:
     return next((str(path) for path in paths if path.is_file()), None)
 
 
+def is_installed() -> bool:
+    """A TPU_LIBRARY_PATH counts even if it is wrong, so that its user is told."""
+    return bool(environment.text("TPU_LIBRARY_PATH") or file_in_package("libtpu", "libtpu.so"))
+
+
 def library_path() -> str:
     if chosen := environment.text("TPU_LIBRARY_PATH"):
         if not Path(chosen).is_file():

@@ -9,6 +9,7 @@ from torch_systolic._host import libtpu
 from torch_systolic._host.generations import GENERATIONS, Generation
 
 _KNOWN = {generation.name: generation for generation in GENERATIONS if generation.topology}
+PLANNED_GENERATIONS = tuple(_KNOWN.values())
 _ALIASES = {"v5litepod": "v5e", "v5": "v5p", "7x": "tpu7x", "v7x": "tpu7x"}
 _COUNT = r"[1-9][0-9]{0,4}"
 _NAME = re.compile(rf"(\w+)(?:-({_COUNT})|:({_COUNT}(?:x{_COUNT}){{1,2}}))?")
@@ -73,4 +74,17 @@ def find_target(name: str) -> Target:
     raise UnknownTpuError(
         f"there is no TPU {name!r}. The known ones are {', '.join(_KNOWN)}: alone for one chip, as a Cloud name "
         "(v4-8, v5e-4, v5p-8, v6e-1, v6e-8, tpu7x-8) or with a topology (v6e:2x4, v5p:2x2x1)"
+    )
+
+
+def smallest_slice(generation: Generation, devices: int) -> Target | None:
+    """Of those that Cloud rents, the smallest with at least so many devices. With three axes, that is a whole host."""
+    axes = str(generation.topology).partition(":")[2].count("x") + 1
+    chips = 1 << (-(-devices // generation.devices_per_chip) - 1).bit_length()
+    if chips > 1 or axes == 3:
+        chips = max(chips, 4)
+    return (
+        find_target(f"{generation.name}-{chips * generation.cloud_units_per_chip}")
+        if chips <= _MOST_CHIPS[axes]
+        else None
     )

@@ -44,6 +44,8 @@ class Launch(Event):
     argument_bytes: int
     result_bytes: int
     """Of the results that take no argument's place."""
+    tensors: _C.LiveTensors | None
+    """What was on the device before it, while a plan is being made."""
 
 
 @dataclasses.dataclass(frozen=True)

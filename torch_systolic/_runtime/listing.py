@@ -25,8 +25,6 @@ class Op(NamedTuple):
     attributes: str
     operand_types: list[Array]
     result_types: list[Array]
-    # Of a collective.
-    group_size: int
     # PyTorch's op, behind its scope.
     origin: str
     line: Line | None
@@ -46,10 +44,10 @@ class Listing(NamedTuple):
 def read(program: _C.Program) -> Listing:
     inputs, rows, donations = program.listing()
     ops = []
-    for name, operands, attributes, taken, given, group_size, origin, file, number in rows:
+    for name, operands, attributes, taken, given, origin, file, number in rows:
         line = Line(os.fsdecode(file), number) if file else None
         types = _arrays(taken), _arrays(given)
-        ops.append(Op(name, operands, attributes, *types, group_size, origin.decode(errors="replace"), line))
+        ops.append(Op(name, operands, attributes, *types, origin.decode(errors="replace"), line))
     return Listing(_arrays(inputs), ops, donations)
 
 

@@ -1,39 +1,51 @@
 """Run a script, and tell whether it would fit on a TPU, how fast it might be, and what will hurt.
 
-It needs libtpu but no chip. Ctrl-C stops the script and plans what has run so far. The exit status is 0 if it fits,
-3 if it does not, 2 for wrong usage, and 1 if the script failed or the compiler refused it.
+It needs no chip. The figures are the TPU compiler's if libtpu is installed, and otherwise our own estimate. Ctrl-C
+stops the script and plans what has run so far. The exit status is 0 if it fits, 3 if it does not, 4 if that is too
+close to call, 2 for wrong usage, and 1 if the script failed or the compiler refused it.
 """
 
 import argparse
-import contextlib
-import itertools
+import math
 import os
-import runpy
 import shlex
+import subprocess
 import sys
 import time
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from typing import TYPE_CHECKING
 
 from torch_systolic._host import libtpu
+from torch_systolic._host.slices import UnknownTpuError, find_target
 from torch_systolic._patches.dry_run.files import RealFileError
+from torch_systolic.cli import _script
 from torch_systolic.cli._errors import CommandError
 
-_DOES_NOT_FIT = 3
+if TYPE_CHECKING:
+    from torch_systolic.plan import Report
+    from torch_systolic.plan._search import Search
 
-
-class _EnoughSteps(BaseException):
-    """Not an Exception, which the script might catch."""
+_STATUSES = {"fits": 0, "refused": 1, "does not fit": 3, "too close to call": 4}
+# The second is the first with the optimizer's state in place.
+_STEPS_OF_A_SEARCH = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True).add_argument
+    where("--tpu", help="a Cloud name such as v6e-1 or v5p-8, or a topology such as v6e:2x4")
+    where("--search", action="store_true", help="find each generation's smallest slice that fits, by dry, quick runs")
     add = parser.add_argument
-    add("--tpu", required=True, help="a Cloud name such as v6e-1 or v5p-8, or a topology such as v6e:2x4")
     add("--dry", action="store_true", help="neither compute nor allocate large tensors; they read as zeros")
+    add("--quick", action="store_true", help="use our own estimate even if the TPU compiler is installed")
+    add("--mesh", action="store_true", help="give one process all of the slice's devices, for torch.tpu.spmd")
+    add(
+        "--price",
+        action="append",
+        default=[],
+        metavar="TPU=PRICE",
+        help="an hour of one chip, as v6e=2.70, for --search",
+    )
     add("--steps", type=int, metavar="N", help="stop the script after N optimizer steps")
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--html", type=Path, metavar="FILE", help="also write the report as a web page")
@@ -42,29 +54,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from torch_systolic.plan import UnknownTpuError, plan
-    from torch_systolic.plan._findings import is_too_large
-
     if not arguments.script.is_file():
         raise CommandError(f"there is no file {str(arguments.script)!r}; give the path of a Python script", status=2)
     if arguments.steps is not None and arguments.steps < 1:
         raise CommandError(f"--steps is {arguments.steps}; give 1 or more", status=2)
     files = _output_files(arguments)
-    # This also makes torch.tpu.is_available() true, and leaves a chip to those who use it.
-    os.environ["TORCH_TPU_PLATFORM"] = "cpu"
-    began = time.monotonic()
+    prices = _prices(arguments)
+    began, folder, environment = time.monotonic(), os.getcwd(), dict(os.environ)
 
     def show(line: str) -> None:
         print(f"systolic plan: [{time.monotonic() - began:4.0f} s] {line}", file=sys.stderr, flush=True)
 
     try:
-        with plan(arguments.tpu, dry=arguments.dry, progress=show) as planned:
-            if arguments.dry:
-                show("a dry run: large tensors read as zeros, also in any new checkpoint that the script saves")
-            planned.command = shlex.join([str(arguments.script), *arguments.args])
-            # What the script's globals hold is still on the device.
-            remains = _run_script(arguments)
-            planned.is_complete = not isinstance(remains, _EnoughSteps | KeyboardInterrupt | RealFileError)
+        report = _search(arguments, prices, show) if arguments.search else _plan(arguments, show)
+    except _script.NeedsMeshError:
+        show("the script uses torch.tpu.spmd, so it starts again with --mesh")
+        return subprocess.call(_with_mesh(arguments), cwd=folder, env=environment)
     except (UnknownTpuError, libtpu.MissingLibtpuError) as error:
         raise CommandError(str(error), status=2) from None
     except (RuntimeError, IndexError) as error:
@@ -72,20 +77,68 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         raise CommandError("interrupted", status=130) from None
 
-    report = planned.report
-    if not planned.is_complete:
-        report.notes.append("The script was stopped early, and the figures cover what had run by then.")
-    if isinstance(remains, RealFileError):
-        report.notes.append(f"It was stopped because {remains}.")
     print(f"\n{report}", file=sys.__stdout__, flush=True)
     for kind, path in files.items():
         try:
             path.write_text(getattr(report, kind)(), encoding="utf-8")
         except OSError as error:
             raise CommandError(f"cannot write --{kind}: {error}", status=2) from None
-    if is_too_large(report):
-        return _DOES_NOT_FIT
-    return 0 if report.fits else 1
+    return _STATUSES[report.verdict]
+
+
+def _command(arguments: argparse.Namespace) -> str:
+    return shlex.join([str(arguments.script), *arguments.args])
+
+
+def _plan(arguments: argparse.Namespace, show: Callable[[str], None]) -> "Report":
+    from torch_systolic.plan import plan
+
+    # This also makes torch.tpu.is_available() true, and leaves a chip to those who use it.
+    os.environ["TORCH_TPU_PLATFORM"] = "cpu"
+    with plan(arguments.tpu, dry=arguments.dry, quick=arguments.quick, mesh=arguments.mesh, progress=show) as planned:
+        if arguments.dry:
+            show("a dry run: large tensors read as zeros, also in any new checkpoint that the script saves")
+        planned.command = _command(arguments)
+        # What the script's globals hold is still on the device.
+        remains = _script.run(arguments.script, arguments.args, arguments.steps, arguments.dry)
+        planned.is_complete = not _script.was_stopped(remains)
+    if not planned.is_complete:
+        planned.report.notes.append("The script was stopped early, and the figures cover what had run by then.")
+    if isinstance(remains, RealFileError):
+        planned.report.notes.append(f"It was stopped because {remains}.")
+    return planned.report
+
+
+def _search(arguments: argparse.Namespace, prices: dict[str, float], show: Callable[[str], None]) -> "Search":
+    from torch_systolic.cli._trials import Trials
+    from torch_systolic.plan._search import search
+
+    show("dry runs: large tensors read as zeros, also in any new checkpoint that the script saves")
+    trials = Trials(arguments.script, arguments.args, arguments.steps or _STEPS_OF_A_SEARCH, arguments.mesh)
+    return search(_command(arguments), trials, prices, show)
+
+
+def _with_mesh(arguments: argparse.Namespace) -> list[str]:
+    values = [f"--{name}={value}" for name in ("tpu", "steps", "json", "html") if (value := getattr(arguments, name))]
+    options = ["--dry", "--mesh", *["--quick"] * arguments.quick, *values]
+    return [sys.executable, "-P", "-m", "torch_systolic", "plan", *options, str(arguments.script), *arguments.args]
+
+
+def _prices(arguments: argparse.Namespace) -> dict[str, float]:
+    if arguments.price and not arguments.search:
+        raise CommandError("--price ranks the slices of --search; give that in place of --tpu", status=2)
+    prices = {}
+    for given in arguments.price:
+        name, _, number = given.partition("=")
+        try:
+            price = prices[find_target(name).generation.name] = float(number)
+        except ValueError:
+            price = math.nan
+        if not 0 < price < math.inf or not name.strip().isalnum():
+            raise CommandError(
+                f"--price is {given!r}; give a generation and an hour of one chip, as v6e=2.70", status=2
+            )
+    return prices
 
 
 def _output_files(arguments: argparse.Namespace) -> dict[str, Path]:
@@ -104,46 +157,3 @@ def _output_files(arguments: argparse.Namespace) -> dict[str, Path]:
                 raise CommandError(f"cannot write --{kind} {given}; name a file in a folder that exists", status=2)
             files[kind] = given.absolute()
     return files
-
-
-def _run_script(arguments: argparse.Namespace) -> object:
-    """Returns its globals, or the exception that ended it without fault and that holds its frames."""
-    script = str(arguments.script.absolute())
-    sys.argv = [script, *arguments.args]
-    sys.path[0] = str(arguments.script.resolve().parent)
-    try:
-        with _stopping_after(arguments.steps):
-            return runpy.run_path(script, run_name="__main__")
-    except (_EnoughSteps, KeyboardInterrupt, RealFileError) as stop:
-        return stop
-    except SystemExit as stop:
-        if stop.code in (None, 0):
-            return stop
-        raise CommandError(f"the script exited with {stop.code!r}") from None
-    except Exception as error:  # noqa: BLE001  (it is the script's)
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        raise CommandError(f"the script failed{_advice(error, arguments.dry)}") from None
-
-
-def _advice(error: Exception, dry: bool) -> str:
-    if dry:
-        return ". In a dry run large tensors read as zeros; if it needs their values, leave out --dry"
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return ". With --dry, large tensors take no memory on this host"
-    return ". With --dry, it runs as rank 0 of the slice" if "env:// rendezvous" in str(error) else ""
-
-
-@contextlib.contextmanager
-def _stopping_after(steps: int | None) -> Iterator[None]:
-    """Stops one step late, and leaves that one pending: only then has the step before been cut as in a long run."""
-    taken = itertools.count(1)
-
-    def count(*_: object) -> None:
-        if steps is not None and next(taken) > steps:
-            raise _EnoughSteps
-
-    with register_optimizer_step_post_hook(count):
-        yield

@@ -1,4 +1,4 @@
-"""What a program would cost on a TPU, from the TPU's own compiler and with no chip."""
+"""What a program would cost on a TPU, with no chip: from the TPU's own compiler, or from our own estimate."""
 
 from torch_systolic._host.libtpu import MissingLibtpuError
 from torch_systolic._host.slices import UnknownTpuError

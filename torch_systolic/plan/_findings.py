@@ -1,7 +1,11 @@
 """What a plan finds. The JSON is these classes, field for field. Sizes are in bytes on one device."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
+
+Role = Literal["weights", "optimizer state", "gradients", "activations", "temporaries"]
+ROLES: tuple[Role, ...] = get_args(Role)
+Verdict = Literal["fits", "too close to call", "does not fit", "refused"]
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Tensors:
     place: str
     # Whether they exist only while a program runs.
     temporary: bool = False
+    role: Role = "temporaries"
 
 
 @dataclass
@@ -66,17 +71,52 @@ class Program:
     # The parts of that: tensors that it does not use, and its arguments. The rest are results and temporaries.
     resident_bytes: int
     argument_bytes: int
-    status: Literal["compiled", "too large", "refused"] = "compiled"
+    status: Literal["compiled", "estimated", "too large", "refused"] = "compiled"
     problem: str = ""
     # For one run. None if the compiler gave no figures.
     flops: int | None = None
     bytes_accessed: int | None = None
     estimated_cycles: int | None = None
     estimated_seconds: float | None = None
-    bound: Literal["compute", "memory"] | None = None
+    bound: Literal["compute", "memory", "network"] | None = None
     compile_seconds: float = 0
     fusions: list[Fusion] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
+    # The least and the most that the TPU compiler might give. None if the figures are its own.
+    peak_range: tuple[int, int] | None = None
+    bytes_range: tuple[int, int] | None = None
+    seconds_range: tuple[float, float] | None = None
+
+
+@dataclass
+class Step:
+    """The last whole one between two of an optimizer's, or else all that ran."""
+
+    launches: int
+    flops: int
+    bytes_sent: int
+    estimated_seconds: float
+    seconds_range: tuple[float, float] | None
+    is_whole_run: bool
+
+
+@dataclass
+class Share:
+    """Of the peak."""
+
+    role: Role
+    bytes: int
+    largest_tensors: list[Tensors]
+
+
+@dataclass
+class Remedy:
+    name: str
+    action: str
+    # Of the peak and of a step's time. None where nothing is predicted.
+    saved_bytes: int | None
+    saved_seconds: float | None
+    place: str = ""
 
 
 @dataclass
@@ -92,25 +132,46 @@ class Findings:
     tpu: Tpu
     command: str
     dry: bool
+    source: Literal["compiler", "estimate"] = "compiler"
     programs: list[Program] = field(default_factory=list)
     peak_bytes: int = 0
+    peak_range: tuple[int, int] | None = None
     # Where the peak is.
     largest_tensors: list[Tensors] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     # What limits the figures.
     notes: list[str] = field(default_factory=list)
+    step: Step | None = None
+    # These three come from our own estimate, whatever the source.
+    shares: list[Share] = field(default_factory=list)
+    timeline: dict[Role, list[int]] = field(default_factory=dict)
+    remedies: list[Remedy] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        least, most = self.peak_range or (self.peak_bytes, self.peak_bytes)
+        statuses = {program.status for program in self.programs}
+        if least > self.tpu.hbm_bytes or "too large" in statuses:
+            return "does not fit"
+        if "refused" in statuses:
+            return "refused"
+        return "fits" if most <= self.tpu.hbm_bytes else "too close to call"
 
     @property
     def fits(self) -> bool:
-        """Whether the compiler takes every program, and the device has room for each."""
-        return self.peak_bytes <= self.tpu.hbm_bytes and all(one.status == "compiled" for one in self.programs)
+        """Whether the device surely has room for each program, and no compiler has refused one."""
+        return self.verdict == "fits"
+
+    @property
+    def share_range(self) -> tuple[float, float] | None:
+        """Of the peak flops, in a step."""
+        if not self.step or not self.step.estimated_seconds:
+            return None
+        least, most = self.step.seconds_range or [self.step.estimated_seconds] * 2
+        at_peak = self.step.flops / self.tpu.bfloat16_flops
+        return at_peak / most, min(at_peak / least, 1)
 
     @property
     def estimated_seconds(self) -> float:
-        """Of all runs of the programs that compiled."""
+        """Of all runs of the programs that have figures."""
         return sum(one.runs * (one.estimated_seconds or 0) for one in self.programs)
-
-
-def is_too_large(findings: Findings) -> bool:
-    """Whether memory is what keeps the programs from running."""
-    return findings.peak_bytes > findings.tpu.hbm_bytes or any(one.status == "too large" for one in findings.programs)

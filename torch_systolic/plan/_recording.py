@@ -1,47 +1,68 @@
 """What a plan notes while the script runs."""
 
+import functools
 import threading
+import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.optim import Optimizer
 
 from torch_systolic import _C
 from torch_systolic._runtime import events
-from torch_systolic.plan._findings import Tensors
+from torch_systolic.plan._costs import Costs
+from torch_systolic.plan._roles import Roles
+
+# A script that never steps an optimizer has its launches kept in stretches of this length.
+_MOST_LAUNCHES_KEPT = 2000
 
 
 @dataclass
 class Recorded:
-    """A program, with the device's memory in its worst run."""
+    """A program, and its launch that had the most on the device beside it."""
 
-    program: _C.Program
+    number: int
+    costs: Costs
     place: str
+    worst: events.Launch
     runs: int = 0
-    resident_bytes: int = -1
-    argument_bytes: int = 0
-    # Of the results that no argument makes room for.
-    result_bytes: int = 0
-    tensors: list[Tensors] = field(default_factory=list)
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        return self.costs.working_bytes
 
 
-def tensors_on(device: int) -> list[Tensors]:
-    return [
-        Tensors(kind, count, size, op.decode(errors="replace"), f"{file.decode(errors='replace')}:{line}" * bool(file))
-        for kind, count, size, op, file, line in _C.live_tensors(device)
-    ]
+class Launched(NamedTuple):
+    recorded: Recorded
+    launch: events.Launch
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, estimator: _C.Estimator) -> None:
         self.programs: dict[int, Recorded] = {}
+        self.roles = Roles()
         # By place.
         self.reads: Counter[str] = Counter()
         self.bytes_read: Counter[str] = Counter()
         # By op and place.
         self.fallbacks: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
+        # The launches between two of an optimizer's steps that include the one which needs the most memory.
+        self.fullest_step: list[Launched] = []
+        # By number, the runs of each program in the last whole step. Empty until there has been one.
+        self.last_step: Counter[int] = Counter()
+        # What runs after that has no line of the script's.
+        self.has_script_ended = False
+        self._step: list[Launched] = []
+        self._step_runs: Counter[int] = Counter()
+        self._steps = 0
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._peak_bytes = self._peak_at_last_look = -1
+        self._estimator = estimator
+        self._lock = threading.RLock()
 
     def note(self, event: events.Event) -> None:
-        place = str(event.line) if event.line.file else ""
+        place = str(event.line) if event.line.file and not self.has_script_ended else ""
         with self._lock:
             if isinstance(event, events.Launch):
                 self._note_launch(event, place)
@@ -51,10 +72,36 @@ class Recording:
             elif isinstance(event, events.Fallback):
                 self.fallbacks[event.op, place] += 1
 
+    def note_step(self, optimizer: Optimizer, *_: object) -> None:
+        """Of several optimizers, the first marks the steps."""
+        with self._lock:
+            if self._optimizer is None or self._optimizer() is None:
+                self._optimizer, self._steps = weakref.ref(optimizer), 0
+            if self._steps < 2:
+                self.roles.look_around()
+            if optimizer is self._optimizer():
+                if self._steps and self._step_runs:
+                    self.last_step = self._step_runs
+                self._steps += 1
+                self._step, self._step_runs = [], Counter()
+
     def _note_launch(self, launch: events.Launch, place: str) -> None:
-        recorded = self.programs.setdefault(launch.program.key, Recorded(launch.program, place))
+        if (recorded := self.programs.get(launch.program.key)) is None:
+            # It failed before it ran, or another thread began it before the plan did.
+            if launch.tensors is None or (rows := self._estimator.rows(launch.program)) is None:
+                return
+            recorded = Recorded(len(self.programs) + 1, Costs.of(rows), place, launch)
+            self.programs[launch.program.key] = recorded
         recorded.runs += 1
-        if launch.resident_bytes > recorded.resident_bytes:
-            recorded.resident_bytes = launch.resident_bytes
-            recorded.argument_bytes, recorded.result_bytes = launch.argument_bytes, launch.result_bytes
-            recorded.tensors = tensors_on(launch.device)
+        if launch.resident_bytes > recorded.worst.resident_bytes:
+            recorded.worst = launch
+        if len(self._step) == _MOST_LAUNCHES_KEPT:
+            self._step = []
+        self._step.append(Launched(recorded, launch))
+        self._step_runs[recorded.number] += 1
+        if (peak := launch.resident_bytes + launch.argument_bytes + recorded.working_bytes) >= self._peak_bytes:
+            self._peak_bytes, self.fullest_step = peak, self._step
+        # A model may be gone again by the end, and looking takes a tenth of a second.
+        if peak > 4 * self._peak_at_last_look:
+            self._peak_at_last_look = peak
+            self.roles.look_around()

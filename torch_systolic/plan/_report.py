@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from torch_systolic.plan import _html, _text
+from torch_systolic.plan import _charts, _html, _sections, _text
 from torch_systolic.plan._findings import Findings
 
 # Goes up when a field is removed or changes its meaning.
@@ -14,11 +14,12 @@ class Report(Findings):
     """What a plan finds. `str()` gives the page for a terminal."""
 
     def json(self) -> str:
-        summary = {"format_version": FORMAT_VERSION, "fits": self.fits, "estimated_seconds": self.estimated_seconds}
+        derived = "fits", "verdict", "estimated_seconds", "share_range"
+        summary = {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in derived}
         return json.dumps(summary | dataclasses.asdict(self), indent=2) + "\n"
 
     def html(self) -> str:
-        return _html.page(self)
+        return _html.page(_sections.page_of(self), _charts.of(self))
 
     def __str__(self) -> str:
-        return _text.page(self)
+        return _text.page(_sections.page_of(self))

@@ -2,12 +2,18 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch_systolic._host.formatting import size
-from torch_systolic.plan._findings import Findings, Program, is_too_large
+from torch_systolic.plan._findings import Findings, Program, Share, Tensors
 
+ESTIMATE_NOTE = (
+    "The figures are torch-systolic's own estimate. Their ranges come from its errors against the TPU compiler, and no "
+    "time has been compared with a chip. The compiler may also refuse a program, or recompute values to make one fit."
+)
 _MOST_ROWS = 10
+_TENSOR_HEADINGS = [">together", ">count", "type", "made by", "at"]
 _ADVICE = {
     "recompile": "Pad batches to a few sizes, to compile less. TORCH_TPU_EXPLAIN=1 shows what changed.",
     "fallback": "A fallback waits for the device, copies its inputs to the host and computes there.",
@@ -31,6 +37,13 @@ class Section:
     parts: list[str | Table]
 
 
+@dataclass
+class Page:
+    title: str
+    headline: str
+    sections: list[Section]
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("h", 3600), ("s", 1), ("ms", 1e-3)):
         if seconds >= scale:
@@ -38,30 +51,50 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def _between(low: str, high: str) -> str:
+    number, _, unit = low.partition(" ")
+    return low if low == high else f"{number if high.endswith(f' {unit}') else low} to {high}"
+
+
+def duration_range(seconds: Sequence[float]) -> str:
+    return _between(*map(duration, seconds))
+
+
+def size_range(counts: Sequence[float]) -> str:
+    return _between(*map(size, counts))
+
+
+def share_range(shares: Sequence[float]) -> str:
+    return _between(*(f"{share:.0%}" for share in shares))
+
+
 def printable(text: str) -> str:
     """A file's name may hold a terminal's escape codes, or bytes that are no text."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def verdict(report: Findings) -> str:
+def page_of(report: Findings) -> Page:
+    subject = f"{'Dry plan' if report.dry else 'Plan'} {f'of {report.command} ' * bool(report.command)}"
+    source = "the TPU compiler" if report.source == "compiler" else "our own estimate"
+    sections = [part(report) for part in (_memory, _remedies, _speed, _collectives, _hazards)]
+    sections.append(Section("Notes", [*report.notes]))
+    return Page(
+        f"{subject}for {report.tpu.name}, by {source}", _verdict(report), [one for one in sections if one.parts]
+    )
+
+
+def _verdict(report: Findings) -> str:
     if not report.programs and not report.peak_bytes:
         return 'Nothing to plan: no program ran on the device. Move the model there with .to("tpu"), and read a result'
-    capacity = f"the {size(report.tpu.hbm_bytes)} on one {report.tpu.kind}"
-    share = f"{report.peak_bytes / report.tpu.hbm_bytes:.0%}"
-    if is_too_large(report):
+    peaks = report.peak_range or [report.peak_bytes] * 2
+    share = share_range([peak / report.tpu.hbm_bytes for peak in peaks])
+    peak = f"{size_range(peaks)}, {share} of the {size(report.tpu.hbm_bytes)} on one {report.tpu.kind}"
+    if report.verdict == "does not fit":
         is_exact = all(program.flops is not None for program in report.programs)
-        return (
-            f"Does not fit: it needs {'' if is_exact else 'at least '}{size(report.peak_bytes)}, {share} of {capacity}"
-        )
-    if not report.fits:
+        return f"Does not fit: it needs {'' if is_exact else 'at least '}{peak}"
+    if report.verdict == "refused":
         return "Would not run: the TPU compiler refuses a program"
-    return f"Fits: the peak is {size(report.peak_bytes)}, {share} of {capacity}"
-
-
-def title(report: Findings) -> str:
-    return (
-        f"{'Dry plan' if report.dry else 'Plan'} {f'of {report.command} ' * bool(report.command)}for {report.tpu.name}"
-    )
+    return f"{report.verdict.capitalize()}: the peak is {peak}"
 
 
 def largest_programs(report: Findings) -> list[Program]:
@@ -71,11 +104,6 @@ def largest_programs(report: Findings) -> list[Program]:
 def slowest_programs(report: Findings) -> list[Program]:
     compiled = [program for program in report.programs if program.flops is not None]
     return sorted(compiled, key=lambda program: -_total_seconds(program))[:_MOST_ROWS]
-
-
-def sections(report: Findings) -> list[Section]:
-    found = [_memory(report), _speed(report), _collectives(report), _hazards(report), Section("Notes", [*report.notes])]
-    return [section for section in found if section.parts]
 
 
 def _total_seconds(program: Program) -> float:
@@ -115,7 +143,7 @@ def _memory(report: Findings) -> Section:
         rows = [
             [
                 str(one.number),
-                f"{'>= ' * (one.flops is None)}{size(one.peak_bytes)}",
+                ">= " * (one.flops is None) + size_range(one.peak_range or [one.peak_bytes] * 2),
                 *map(size, (one.resident_bytes, one.argument_bytes)),
                 size(max(0, one.peak_bytes - one.resident_bytes - one.argument_bytes)),
                 _short(one.place),
@@ -124,20 +152,45 @@ def _memory(report: Findings) -> Section:
         ]
         parts.append(Table([">program", ">peak", ">other tensors", ">arguments", ">working", "first run at"], rows))
     parts += [f"Program {one.number}: {one.problem}" for one in report.programs if one.problem][:_MOST_ROWS]
-    if tensors := report.largest_tensors[:_MOST_ROWS]:
-        rows = [
-            [
-                size(one.bytes),
-                f"{one.count:,}",
-                one.type,
-                _op(one.op) + " (temporary)" * one.temporary,
-                _short(one.place),
-            ]
-            for one in tensors
-        ]
+    if report.source == "compiler" and (tensors := report.largest_tensors[:_MOST_ROWS]):
         parts.append("The largest tensors at the peak:")
-        parts.append(Table([">together", ">count", "type", "made by", "at"], rows, [one.bytes for one in tensors]))
+        parts.append(Table(_TENSOR_HEADINGS, list(map(_tensor_row, tensors)), [one.bytes for one in tensors]))
+    if shares := [share for share in report.shares if share.bytes]:
+        parts.append(f"What the peak holds{', by our own estimate' * (report.source == 'compiler')}:")
+        parts.append(_shares(shares))
     return Section("Memory", parts)
+
+
+def _tensor_row(one: Tensors) -> list[str]:
+    made_by = _op(one.op) + " (temporary)" * (one.temporary and one.role == "temporaries")
+    return [size(one.bytes), f"{one.count:,}", one.type, made_by, _short(one.place)]
+
+
+def _shares(shares: list[Share]) -> Table:
+    table = Table(["role", ">in all", *_TENSOR_HEADINGS], [])
+    for share in shares:
+        first, *others = share.largest_tensors[:3]
+        table.rows.append([share.role, size(share.bytes), *_tensor_row(first)])
+        notable = [one for one in others if one.bytes > share.bytes / 20]
+        table.rows += [["", "", *_tensor_row(one)] for one in notable]
+        table.weights += [one.bytes for one in (first, *notable)]
+    return table
+
+
+def _remedies(report: Findings) -> Section:
+    """Where memory is no worry, only those that save time."""
+    parts: list[str | Table] = []
+    for one in report.remedies:
+        gains = []
+        if one.saved_bytes and one.saved_bytes > 0 and not report.fits:
+            gains.append(f"{size(one.saved_bytes)}, for a peak of about {size(report.peak_bytes - one.saved_bytes)}")
+        if one.saved_seconds and one.saved_seconds > 0:
+            gains.append(f"{duration(one.saved_seconds)} a step")
+        if gains:
+            parts.append(
+                f"{one.action} That saves {', and '.join(gains)}." + f" See {_short(one.place)}." * bool(one.place)
+            )
+    return Section("What to change (each alone, by our own estimate)", parts)
 
 
 def _speed(report: Findings) -> Section:
@@ -145,28 +198,48 @@ def _speed(report: Findings) -> Section:
     if not programs:
         return Section("", [])
     compiled = [one for one in report.programs if one.flops is not None]
+    is_ours = report.source == "estimate"
     summary = (
-        f"{_counted(len(compiled), 'program')} in {_counted(sum(one.runs for one in compiled), 'run')}: an estimated "
-        f"{duration(report.estimated_seconds)} on the device. Compiling took "
-        f"{duration(sum(one.compile_seconds for one in compiled))} on this host."
+        f"{_counted(len(compiled), 'program')} in {_counted(sum(one.runs for one in compiled), 'run')}: "
+        f"{'at least about' if is_ours else 'an estimated'} {duration(report.estimated_seconds)} on the device."
     )
+    if not is_ours:
+        summary += f" Compiling took {duration(sum(one.compile_seconds for one in compiled))} on this host."
+    if (step := report.step) and report.share_range:
+        taken = duration_range(step.seconds_range or [step.estimated_seconds] * 2)
+        summary += (
+            f" {'All of it' if step.is_whole_run else 'A step'} takes {taken} for "
+            f"{_scaled(step.flops)}flop, which is {share_range(report.share_range)} of the peak."
+        )
     if missing := len(report.programs) - len(compiled):
         summary += f" That leaves out {_counted(missing, 'program')} for which the compiler gave no figures."
     rows = [
         [
             *(f"{count:,}" for count in (one.number, one.runs)),
             _scaled(one.flops or 0),
-            size(one.bytes_accessed or 0),
-            _scaled(one.estimated_cycles or 0),
-            duration(one.estimated_seconds or 0),
+            size_range(one.bytes_range or [one.bytes_accessed or 0] * 2),
+            *[_scaled(one.estimated_cycles or 0)] * (not is_ours),
+            duration_range(one.seconds_range or [one.estimated_seconds or 0] * 2),
             one.bound or "",
             _short(one.place),
         ]
         for one in programs
     ]
-    headings = [">program", ">runs", ">flops", ">bytes", ">est. cycles", ">est. a run", "bound by", "first run at"]
+    headings = [
+        ">program",
+        ">runs",
+        ">flops",
+        ">bytes",
+        *[">est. cycles"] * (not is_ours),
+        ">est. a run",
+        "bound by",
+        "first run at",
+    ]
     parts: list[str | Table] = [summary, Table(headings, rows, list(map(_total_seconds, programs)))]
-    total = sum(one.runs * (one.estimated_cycles or 0) for one in compiled)
+    total = sum(
+        one.runs * max(one.estimated_cycles or 1, sum(part.estimated_cycles for part in one.fusions))
+        for one in compiled
+    )
     fusions = [(one.runs * fusion.estimated_cycles, one, fusion) for one in compiled for fusion in one.fusions]
     if fusions := sorted(fusions, key=lambda entry: -entry[0])[:_MOST_ROWS]:
         rows = [
@@ -182,7 +255,8 @@ def _speed(report: Findings) -> Section:
         ]
         parts.append("The costliest fusions, by their share of all estimated cycles:")
         parts.append(Table([">share", ">program", ">count", "op", "type", "at"], rows, [entry[0] for entry in fusions]))
-    return Section("Speed (the compiler's estimates, not measurements)", parts)
+    source = "bounds from the published peaks" if is_ours else "the compiler's estimates"
+    return Section(f"Speed ({source}, not measurements)", parts)
 
 
 def _collectives(report: Findings) -> Section:

@@ -2,16 +2,15 @@
 
 import textwrap
 
-from torch_systolic.plan._findings import Findings
-from torch_systolic.plan._sections import Table, printable, sections, title, verdict
+from torch_systolic.plan._sections import Page, Table, printable
 
 _WIDTH = 110
 _INDENT = "  "
 
 
-def page(report: Findings) -> str:
-    blocks = [printable(f"{title(report)}") + "\n" + verdict(report)]
-    for section in sections(report):
+def page(content: Page) -> str:
+    blocks = [printable(content.title) + "\n" + content.headline]
+    for section in content.sections:
         parts = [_table(part) if isinstance(part, Table) else _paragraph(part) for part in section.parts]
         blocks.append("\n".join([section.title, *parts]))
     return "\n\n".join(blocks)

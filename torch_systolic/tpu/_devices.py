@@ -39,7 +39,12 @@ def is_available() -> bool:
 
 def device_count() -> int:
     """How many devices there are. With no chip and no variable set, 0 until the device is first used."""
-    return _C.device_count() if is_initialized() else availability.expected_device_count()
+    return _C.mesh_device_count() if is_initialized() else availability.expected_device_count()
+
+
+def named_devices() -> range:
+    """The indices that a torch.device can have. A mesh can have more devices than PyTorch can name."""
+    return range(_C.device_count() if is_initialized() else device_count())
 
 
 def current_device() -> int:

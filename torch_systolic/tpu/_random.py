@@ -6,7 +6,7 @@ import torch
 
 from torch_systolic import _C
 from torch_systolic._host import availability
-from torch_systolic.tpu._devices import DeviceLike, device_count, index_of
+from torch_systolic.tpu._devices import DeviceLike, device_count, index_of, named_devices
 
 
 def _generator(device: DeviceLike = None) -> torch.Generator:
@@ -21,7 +21,7 @@ def _generator_at(index: int) -> torch.Generator:
 
 def _index_count() -> int:
     # Until its first use a rank counts its host's devices, and a state that it saved then must be taken back later.
-    return max(device_count(), availability.torchrun_number("LOCAL_WORLD_SIZE"), 1)
+    return max(len(named_devices()), availability.torchrun_number("LOCAL_WORLD_SIZE"), 1)
 
 
 def generators() -> tuple[torch.Generator, ...]:
@@ -60,7 +60,7 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "tpu") -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [_generator_at(index).get_state() for index in range(max(device_count(), 1))]
+    return [_generator_at(index).get_state() for index in named_devices() or [0]]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:

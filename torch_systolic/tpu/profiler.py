@@ -12,7 +12,7 @@ import torch
 from torch_systolic import _C
 from torch_systolic._host import protobuf
 from torch_systolic._runtime import origins
-from torch_systolic.tpu._devices import device_count, init, synchronize
+from torch_systolic.tpu._devices import init, named_devices, synchronize
 
 _running: tuple[_C.Profiler, Path] | None = None
 
@@ -69,5 +69,5 @@ def named_scope(name: str) -> Iterator[None]:
 
 
 def _finish_work() -> None:
-    for index in range(device_count()):
+    for index in named_devices():
         synchronize(index)

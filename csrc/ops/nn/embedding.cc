@@ -6,6 +6,8 @@
 
 namespace systolic::ops {
 
+constexpr int64_t kLeastRowsPerIndex = 4;
+
 Value checked_rows(const Value& indices, int64_t rows) {
   check(indices.dtype() == DType::s64 || indices.dtype() == DType::s32,
         "Expected tensor for argument 'indices' to have one of the following scalar types: Long, Int; but got ",
@@ -13,15 +15,28 @@ Value checked_rows(const Value& indices, int64_t rows) {
   return checked_indices(indices, rows);
 }
 
-Value table_gradient(const Value& grads, const Value& indices, int64_t rows, int64_t padding_idx, bool by_frequency) {
+Value table_gradient(const Value& grads, const Value& indices, int64_t rows, int64_t padding_idx, bool by_frequency,
+                     DType dtype) {
   // A scatter drops what falls outside the table.
   const Value targets = padding_idx < 0 ? indices : where(eq(indices, padding_idx), rows, indices);
-  const auto summed = [&](const Value& terms) {
-    return put(Combiner::add, zeros({terms.dtype(), {rows, terms.size(-1)}}), targets, terms, 0);
+  const auto totals = [&](const Value& places, int64_t count) {
+    const auto summed = [&](const Value& terms) {
+      return put(Combiner::add, zeros({terms.dtype(), {count, terms.size(-1)}}), places, terms, 0);
+    };
+    const Value total = summed(widen(grads));
+    return (by_frequency ? total / maximum(summed(full(indices.shape() + Dims{1}, 1, DType::s32)), 1) : total)
+        .to(dtype);
   };
-  const Value total = summed(widen(grads));
-  if (!by_frequency) return total;
-  return total / maximum(summed(full(indices.shape() + Dims{1}, 1, DType::s32)), 1);
+  const int64_t count = indices.numel();
+  if (!is_narrow_float(dtype) || count == 0 || kLeastRowsPerIndex * count > rows) return totals(targets, rows);
+  // A float32 table would be most of the bytes moved. So each row is summed where its index first occurs.
+  const Value order = iota(count).to(targets.dtype());
+  const Value named = flatten(targets);
+  const Value firsts = take(put(Combiner::min, full({rows + 1}, count, order.dtype()), named, order, 0), named, 0);
+  // As bits, or the CPU plugin would widen the table to scatter into it.
+  const Value bits = bitcast(totals(reshape(firsts, indices.shape()), count), unsigned_type(byte_width(dtype)));
+  const Value table = zeros({bits.dtype(), {rows, grads.size(-1)}});
+  return bitcast(put(Combiner::replace, table, where(eq(firsts, order), named, rows), bits, 0), dtype);
 }
 
 namespace {
@@ -37,7 +52,7 @@ Value embedding_backward(const Value& grad, const Value& indices, int64_t rows, 
                          bool by_frequency) {
   check(is_integer(indices.dtype()), "indices must be integers but are ", indices.dtype());
   const Value grads = reshape(grad, indices.shape() + Dims{grad.size(-1)});
-  return table_gradient(grads, indices.to(counting_type(rows)), rows, padding_idx, by_frequency).to(grad.dtype());
+  return table_gradient(grads, indices.to(counting_type(rows)), rows, padding_idx, by_frequency, grad.dtype());
 }
 const Lowering embedding_backward_op{"embedding_dense_backward", embedding_backward};
 

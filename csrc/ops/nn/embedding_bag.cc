@@ -91,7 +91,7 @@ Value dense_backward(const Value& grad, const Value& indices, const Value& bags,
   }
   Value grads = gradient_by_index(mode == kMean ? widen(grad) / maximum(per_bag, 1) : grad, bags);
   if (scales) grads = grads * unsqueeze(*scales, 1);
-  return table_gradient(grads, flatten(indices).to(index_type), rows, padding_idx, by_frequency).to(grad.dtype());
+  return table_gradient(grads, flatten(indices).to(index_type), rows, padding_idx, by_frequency, grad.dtype());
 }
 const Lowering dense_backward_op{"_embedding_bag_dense_backward", dense_backward};
 

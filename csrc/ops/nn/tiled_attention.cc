@@ -81,24 +81,29 @@ Values TiledAttention::backward(const Scoring& scoring, const Value& output_grad
   // The sum over keys of weight * d(weight), which softmax's gradient needs, without a pass over the keys.
   Value drift = sum(widen(grad) * grouped(output).to(wide_), {-1}, keep_dims);
   if (log_totals_grad.defined()) drift = drift - reshape(log_totals_grad, drift.shape()).to(wide_);
-  Values totals{zeros({wide_, query_.shape()}), zeros({wide_, key_.shape()}), zeros({wide_, value_.shape()})};
+  Values totals{zeros_like(query_), zeros({wide_, key_.shape()}), zeros({wide_, value_.shape()})};
   for (const Type& type : scoring.other_gradients) totals.push_back(zeros({compute_type(type.dtype), type.shape}));
 
   totals = for_tiles(rows_[3], query_tile_, {}, totals, [&](const Tile& queries, const Values& outer) {
     const Value g = queries.of(grad, 3);
-    return for_keys(scoring, queries, outer, [&](const Tile& keys, const Values& sums) {
+    // A tile of queries is finished before the next, so only that one is summed wide.
+    Values inner = outer;
+    inner[0] = zeros({wide_, query_.shape().with(3, query_tile_)});
+    inner = for_keys(scoring, queries, inner, [&](const Tile& keys, const Values& sums) {
       const Value raw = raw_scores(queries, keys);
       const Value weights = probabilities(modified(scoring, raw, queries, keys)[0], queries.of(log_total, 3));
       const Value of_weights = drop(contract(g, {4}, keys.of(value_, 2), {3}), queries, keys);
       Values parts{weights * (of_weights - queries.of(drift, 3))};
       if (scoring.modify_backward) parts = scoring.modify_backward(raw, parts[0], queries, keys);
       const Value of_scores = parts[0] * scale_;
-      Values next{queries.add_to(sums[0], 3, contract(of_scores, {4}, keys.of(key_, 2), {2})),
+      Values next{sums[0] + contract(of_scores, {4}, keys.of(key_, 2), {2}),
                   keys.add_to(sums[1], 2, contract(of_scores, {2, 3}, queries.of(query_, 3), {2, 3})),
                   keys.add_to(sums[2], 2, contract(drop(weights, queries, keys), {2, 3}, g, {2, 3}))};
       for (size_t i = 1; i < parts.size(); ++i) next.push_back(sums[2 + i] + widen(parts[i]));
       return next;
     });
+    inner[0] = queries.write_to(outer[0], 3, inner[0].to(query_.dtype()));
+    return inner;
   });
   for (size_t i = 0; i < totals.size(); ++i) {
     const Type& type = i < 3 ? given_types_[i] : scoring.other_gradients[i - 3];

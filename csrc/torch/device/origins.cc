@@ -118,6 +118,8 @@ const Bindings origins{[](py::module_& module) {
 
 OriginRef OpLock::find(std::string_view op) {
   Origin origin = context;
+  // Our own ops are named by their whole schemas.
+  op = op.substr(0, op.find('('));
   origin.name = op;
   if (finds_lines && origin.file.empty() && Py_IsInitialized() != 0) {
     const py::gil_scoped_acquire gil;
@@ -125,10 +127,10 @@ OriginRef OpLock::find(std::string_view op) {
   }
   // To autograd a compiled graph is one op, which is recorded once the graph has been traced.
   const bool is_traced = runtime::TraceScope::current() != nullptr;
-  const auto node = is_traced ? nullptr : torch::autograd::get_current_node();
+  const auto node = torch::autograd::get_current_node();
   if (node) origin.name = text(node->name(), "/", op);
   const Lock lock;
-  if (const OriginRef forward = node ? forward_origins().find(*node) : nullptr) {
+  if (const OriginRef forward = node && !is_traced ? forward_origins().find(*node) : nullptr) {
     if (forward->scope) origin.scope = forward->scope;
     if (!forward->file.empty()) std::tie(origin.file, origin.line) = std::tie(forward->file, forward->line);
   }

@@ -5,16 +5,12 @@
 #include "ir/origin.h"
 #include "stablehlo/printer.h"
 #include "torch/device/device.h"
-#include "torch/python/bindings.h"
+#include "torch/python/handles.h"
 
 namespace systolic::glue {
 namespace {
 
 namespace py = pybind11;
-
-struct ProgramHandle {
-  std::shared_ptr<const Program> program;
-};
 
 // An event's class in Python, and its fields.
 struct ToPython {
@@ -24,7 +20,8 @@ struct ToPython {
   }
   py::tuple operator()(const runtime::ProgramLaunch& event) const {
     const auto [resident, arguments, results] = event.occupancy;
-    return py::make_tuple("Launch", ProgramHandle{event.program}, event.device, resident, arguments, results);
+    return py::make_tuple("Launch", ProgramHandle{event.program}, event.device, resident, arguments, results,
+                          event.tensors ? py::cast(LiveTensorsHandle{event.tensors}) : py::none());
   }
   py::tuple operator()(const runtime::HostRead& event) const { return py::make_tuple("HostRead", event.bytes); }
   py::tuple operator()(const runtime::Fallback& event) const { return py::make_tuple("Fallback", event.op); }
@@ -82,8 +79,8 @@ py::tuple listing(const ProgramHandle& handle) {
   for (const PrintedOp& op : ops) {
     const Origin origin = op.origin ? *op.origin : Origin();
     rows.append(py::make_tuple(op.name, op.operands, op.attributes, described(op.operand_types),
-                               described(op.result_types), op.group_size, py::bytes(full_name(origin)),
-                               py::bytes(origin.file), origin.line));
+                               described(op.result_types), py::bytes(full_name(origin)), py::bytes(origin.file),
+                               origin.line));
   }
   py::list donations;
   for (const Alias& alias : handle.program->aliases()) donations.append(py::make_tuple(alias.input, alias.output));

@@ -75,6 +75,7 @@ py::list note_mesh_launches(bool on) {
 
 const Bindings meshes{[](py::module_& module) {
   module.def("add_mesh", &add_mesh);
+  module.def("mesh_device_count", [] { return the_runtime().target().client->devices().size(); });
   module.def("mark_storage", &mark_storage, WithoutGil());
   module.def("computed_sharding", &computed_sharding);
   module.def("note_mesh_launches", &note_mesh_launches);

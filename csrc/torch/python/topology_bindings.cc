@@ -1,6 +1,5 @@
 // Compiling for a TPU that is not there.
 #include "exec/compile_options.h"
-#include "ir/origin.h"
 #include "torch/device/device.h"
 #include "torch/python/bindings.h"
 
@@ -26,21 +25,6 @@ void check_compiles_for(const std::vector<std::pair<std::string, std::shared_ptr
   the_runtime().check_compiles_for({targets.begin(), targets.end()});
 }
 
-py::list live_tensors(int device) {
-  std::vector<runtime::Holding> found;
-  {
-    const runtime::Lock lock;
-    found = runtime::live_tensors(the_runtime().device(device));
-  }
-  py::list rows;
-  for (const auto& [type, known, count] : found) {
-    const Origin origin = known ? *known : Origin();
-    rows.append(py::make_tuple(text(type), count, count * type.bytes(), py::bytes(origin.name), py::bytes(origin.file),
-                               origin.line));
-  }
-  return rows;
-}
-
 const Bindings topologies{[](py::module_& module) {
   py::class_<Topology, std::shared_ptr<Topology>>(module, "Topology")
       .def(py::init<const std::string&, const std::string&, const pjrt::Options&>())
@@ -48,7 +32,6 @@ const Bindings topologies{[](py::module_& module) {
       .def("compile", &compile);
   module.def("set_dry_run", [](bool on) { the_runtime().set_dry_run(on); });
   module.def("set_lowers_for_tpu", [](bool on) { the_runtime().set_lowers_for_tpu(on); });
-  module.def("live_tensors", &live_tensors);
   module.def("check_compiles_for", &check_compiles_for);
 }};
 

@@ -27,7 +27,7 @@ torch.library.register_autograd(
 )
 
 
-def _constrained(tensor: Tensor, mesh: int, splits: Splits) -> Tensor:
+def constrained(tensor: Tensor, mesh: int, splits: Splits) -> Tensor:
     result: Tensor = torch.ops.systolic.constraint(tensor, mesh, [number for pair in splits for number in pair])
     return result
 
@@ -46,11 +46,11 @@ def mark_sharding(tensor: Tensor, mesh: Mesh, partition_spec: Spec) -> Tensor:
     if tensor.numel() == 0:
         return tensor
     if torch.compiler.is_compiling() or not _C.mark_storage(tensor, mesh._number, splits):
-        return _constrained(tensor, mesh._number, splits)
+        return constrained(tensor, mesh._number, splits)
     if tensor.requires_grad:
         if (earlier := _gradient_hooks.pop(tensor, None)) is not None:
             earlier.remove()
-        hook = unserializable_hook(functools.partial(_constrained, mesh=mesh._number, splits=splits))
+        hook = unserializable_hook(functools.partial(constrained, mesh=mesh._number, splits=splits))
         _gradient_hooks[tensor] = tensor.register_hook(hook)
     return tensor
 
