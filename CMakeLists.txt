@@ -92,7 +92,7 @@ function(add_glue torch)
   set(glue "glue_${series}")
   Python_add_library(${glue} MODULE WITH_SOABI ${GLUE_SOURCES})
   # Not find_package(Torch), which looks for the CUDA toolkit when PyTorch is a CUDA build.
-  set(headers "${torch}/include" "${torch}/include/torch/csrc/api/include")
+  set(headers "${torch}/include" "${torch}/include/torch/csrc/api/include" "${torch}/include/kineto")
   target_include_directories(${glue} SYSTEM PRIVATE ${headers})
   target_link_directories(${glue} PRIVATE "${torch}/lib")
   target_link_libraries(${glue} PRIVATE systolic_core c10 torch_cpu torch_python)

@@ -20,6 +20,9 @@ struct Limits {
 
   // Pending work keeps its uploaded batches alive.
   int64_t most_uploaded_bytes = int64_t{1} << 30;
+  // A job that is smaller than this, weights included, has no memory to save by checkpointing. With the weights
+  // counted, a real model is cut at every block however short its batch.
+  int64_t least_bytes_to_recompute = 128 << 20;
   // Enough to keep the device busy while the host records the next step. Each one holds its outputs' memory.
   size_t launches_ahead = 3;
 

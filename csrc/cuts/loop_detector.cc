@@ -51,7 +51,8 @@ void LoopDetector::touch(StorageUse& given, uint64_t use, bool lasting) {
     storage.even_intervals = std::exchange(storage.interval, interval) == interval ? storage.even_intervals + 1 : 1;
     if (storage.even_intervals >= 2 && interval > suggested_.period) suggested_ = {interval, storage.even_intervals};
   }
-  const bool comes_back = storage.written > storage.first_used;
+  // Autograd adds to one gradient again and again, and no iteration ends within its pass.
+  const bool comes_back = storage.written > storage.first_used && last_op_outside_backward_ >= storage.first_used;
   // Two like updates in a row, late in a long step, are no loop.
   const bool spans_window = window_.now - storage.first_used >= storage.first_used - window_start_;
   if (comes_back && spans_window && anchor_ == 0) anchor_ = storage.id;
@@ -71,6 +72,8 @@ void LoopDetector::add_op(size_t pending_storages, size_t weight) {
   if (coming_.kind == OpKind::forward) backward_end_.reset();
   if (coming_.kind == OpKind::final_backward) backward_end_ = window_.now;
   if (coming_.kind != OpKind::plain) last_autograd_op_ = window_.now;
+  if (coming_.kind != OpKind::backward && coming_.kind != OpKind::final_backward)
+    last_op_outside_backward_ = window_.now;
   suggested_ = {};
   coming_.pending_storages = pending_storages;
   ops_.push_back(std::exchange(coming_, {}));

@@ -93,6 +93,7 @@ class LoopDetector {
   uint64_t anchor_ = 0;
   std::optional<OpIndex> backward_end_;
   OpIndex last_autograd_op_ = 0;
+  OpIndex last_op_outside_backward_ = 0;
   // From the coming op's storages.
   Suggestion suggested_;
   // Checking costs a period's length, so a period that failed waits that long.

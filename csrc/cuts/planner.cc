@@ -26,7 +26,9 @@ std::optional<Cut> decide(const Window& window, Trigger trigger, const Limits& l
     // Or else a loop that polls would never end.
     case Trigger::poll: return all(Reason::poll);
     // Within one program XLA would find that it has the block's activations already, and keep them all.
-    case Trigger::recomputation: return all(Reason::recomputation);
+    case Trigger::recomputation:
+      return all_if(window.resident_bytes + window.written_bytes >= limits.least_bytes_to_recompute,
+                    Reason::recomputation);
     case Trigger::collective: return all(Reason::collective);
     case Trigger::block_edge: return all(Reason::block_edge);
     case Trigger::exit: return all_if(window.has_checks, Reason::exit);

@@ -19,6 +19,10 @@ struct Window {
   // Its size in ordinary ops. A compiled graph is one op of the length, but weighs as much as the ops in it.
   size_t weight = 0;
   int64_t uploaded_bytes = 0;
+  // Of all that its ops have written, whether that is still wanted or not.
+  int64_t written_bytes = 0;
+  // What is on the device already.
+  int64_t resident_bytes = 0;
   bool has_checks = false;
 
   // What the LoopDetector has found. The coming op starts an iteration, and the last one ended with this op.

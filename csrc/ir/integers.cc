@@ -11,11 +11,6 @@ namespace {
 
 constexpr int64_t kMostElements = 1 << 22;
 
-Grid dense(Elements elements, const Dims& shape) {
-  auto owner = std::make_shared<const Elements>(std::move(elements));
-  return {owner, owner->data(), shape, contiguous_strides(shape)};
-}
-
 // Calls `visit` with the offset of each element, in row-major order.
 template <class Visit>
 void for_each_offset(std::span<const int64_t> shape, const int64_t* strides, int64_t offset, const Visit& visit) {
@@ -215,6 +210,11 @@ class Evaluator {
 };
 
 }  // namespace
+
+Grid dense(Elements elements, const Dims& shape) {
+  auto owner = std::make_shared<const Elements>(std::move(elements));
+  return {owner, owner->data(), shape, contiguous_strides(shape)};
+}
 
 bool is_small(const Type& type) {
   return !is_inexact(type.dtype) && type.dtype != DType::u64 && type.numel() > 0 && type.numel() <= kMostElements;

@@ -15,6 +15,7 @@ struct Grid {
   Dims strides;
 };
 
+Grid dense(Elements elements, const Dims& shape);
 // Whether its elements fit a Grid, and are few enough.
 bool is_small(const Type& type);
 // Of row-major bytes. One of int64 only points at them.

@@ -49,13 +49,13 @@ void download_tiles(const Shards& shards, const Type& whole, void* destination) 
 
 struct ReadyCallback {
   const Plugin* plugin;
-  std::promise<void> promise;
+  std::function<void()> then;
 
   // It frees both. The event keeps its own copy of the error.
   static void call(PJRT_Error* error, void* self) {
     const std::unique_ptr<ReadyCallback> callback(static_cast<ReadyCallback*>(self));
     if (error != nullptr) callback->plugin->free(error);
-    callback->promise.set_value();
+    callback->then();
   }
 };
 
@@ -78,16 +78,22 @@ bool Event::is_ready() const {
          std::ranges::all_of(earlier_, &Event::is_ready);
 }
 
+void Event::on_ready(std::function<void()> callback) const {
+  const Plugin& plugin = *handle_.get_deleter().plugin;
+  auto owned = std::make_unique<ReadyCallback>(&plugin, std::move(callback));
+  PJRT_CALL(plugin, PJRT_Event_OnReady, .event = handle_.get(), .callback = ReadyCallback::call,
+            .user_arg = owned.get());
+  std::ignore = owned.release();
+}
+
 void Event::wait(bool is_interruptible) const {
   for (const auto& one : earlier_) one->wait(is_interruptible);
   const Plugin& plugin = *handle_.get_deleter().plugin;
   if (!is_ready()) {
     // PJRT's own wait has no timeout, so neither Ctrl-C nor a deadline could end it.
-    auto callback = std::make_unique<ReadyCallback>(&plugin);
-    const std::future<void> ready = callback->promise.get_future();
-    PJRT_CALL(plugin, PJRT_Event_OnReady, .event = handle_.get(), .callback = ReadyCallback::call,
-              .user_arg = callback.get());
-    std::ignore = callback.release();
+    const auto promise = std::make_shared<std::promise<void>>();
+    const std::future<void> ready = promise->get_future();
+    on_ready([promise] { promise->set_value(); });
     const auto ends_within = [&](std::chrono::milliseconds time) {
       check_deadlines();
       return ready.wait_for(time) == std::future_status::ready;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -41,6 +42,8 @@ class Event {
   // Raises what went wrong, if the work failed. A deadline always ends it (deadlines.h), and by default so does
   // whatever interrupts the waits of base/waiting.h.
   void wait(bool is_interruptible = true) const;
+  // Calls `callback`, on any thread, when its own work has ended.
+  void on_ready(std::function<void()> callback) const;
   // Makes it stand for that work too. Call it before the event is shared.
   void include(const std::vector<std::shared_ptr<Event>>& earlier) {
     earlier_.insert(earlier_.end(), earlier.begin(), earlier.end());

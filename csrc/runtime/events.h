@@ -2,6 +2,7 @@
 // its own until the op that caused them has let go of it.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <variant>
 
@@ -49,6 +50,11 @@ class Events {
   void report(Event event) const;
   // Hands this thread's events to the observer, and raises what that does. It must be called without the Lock.
   void deliver() const;
+
+  // For a profiler, or null. It is told under the Lock of each launch that has been queued, and of when that began.
+  using LaunchListener =
+      std::function<void(const Program&, int device, std::chrono::system_clock::time_point, const pjrt::Event& done)>;
+  std::atomic<std::shared_ptr<const LaunchListener>> launch_listener;
 
   // Otherwise only new programs are reported, which costs a warm loop nothing.
   std::atomic<bool> reports_everything = false;

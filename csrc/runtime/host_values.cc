@@ -4,31 +4,51 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ir/integers.h"
-#include "runtime/array.h"
+#include "pjrt/placeholder.h"
+#include "runtime/float_tests.h"
+#include "runtime/runtime.h"
+#include "runtime/trace_scope.h"
 
 namespace systolic::runtime {
 namespace {
 
 using integers::Grid;
+using Grids = std::unordered_map<const Node*, Grid>;
 
 constexpr size_t kMostNodes = 64;
 // A batch's mask. For more, the device is the quicker.
 constexpr int64_t kMostElementsAnswered = 1 << 18;
+// Each fetch is a trip to the device, as a launch would be.
+constexpr size_t kMostFetches = 2;
+constexpr int64_t kMostElementsFetched = 256;
+// With more ops pending, the read is a loop's usual place to end its program.
+constexpr size_t kMostOpsPendingAtFetch = 8;
 
-bool is_known_op(const Value& node) {
-  if (!node.is_computed()) return integers::can_evaluate(node);
+bool is_on_host(const Value& node) {
+  if (!node.is_computed())
+    return integers::can_evaluate(node) &&
+           std::ranges::none_of(node.node()->inputs, is_inexact, [](const Node* x) { return x->type.dtype; });
   return node.node()->array->host &&
          (integers::is_small(node.type()) || (node.dtype() == DType::s64 && node.numel() > 0));
 }
 
-bool is_known(const Value& node, std::unordered_set<const Node*>& seen) {
-  if (!seen.insert(node.node()).second) return true;
-  return seen.size() <= kMostNodes && is_known_op(node) &&
-         std::ranges::all_of(node.node()->inputs, [&](Node* input) { return is_known(Value(input), seen); });
+bool can_be_fetched(const Value& node) {
+  if (!node.is_computed() || node.numel() > kMostElementsFetched) return false;
+  const auto& buffer = node.node()->array->buffer;
+  return buffer && !pjrt::is_placeholder(*buffer) &&
+         (integers::is_small(node.type()) || float_tests::can_evaluate(node));
 }
 
-const Grid& grid_of(const Value& node, std::unordered_map<const Node*, Grid>& grids) {
+// Whether all the nodes that lead to one pass a test, and are few.
+template <class Test>
+bool all_lead_from(const Value& node, std::unordered_set<Node*>& seen, const Test& passes) {
+  if (!seen.insert(node.node()).second) return true;
+  return seen.size() <= kMostNodes && passes(node) && std::ranges::all_of(node.node()->inputs, [&](Node* input) {
+           return all_lead_from(Value(input), seen, passes);
+         });
+}
+
+const Grid& grid_of(const Value& node, Grids& grids) {
   if (const auto found = grids.find(node.node()); found != grids.end()) return found->second;
   if (node.is_computed()) {
     const HostCopy& copy = *node.node()->array->host;
@@ -36,27 +56,50 @@ const Grid& grid_of(const Value& node, std::unordered_map<const Node*, Grid>& gr
   }
   std::vector<const Grid*> inputs;
   for (Node* input : node.node()->inputs) inputs.push_back(&grid_of(Value(input), grids));
-  return grids[node.node()] = integers::evaluate(node, inputs);
+  return grids[node.node()] = is_on_host(node) ? integers::evaluate(node, inputs) : float_tests::evaluate(node, inputs);
 }
 
 }  // namespace
 
 std::optional<std::vector<int64_t>> host_values(const Value& value) {
-  std::unordered_set<const Node*> seen;
-  if (!is_known(value, seen)) return std::nullopt;
-  std::unordered_map<const Node*, Grid> grids;
+  std::unordered_set<Node*> seen;
+  if (!all_lead_from(value, seen, is_on_host)) return std::nullopt;
+  Grids grids;
   return integers::elements_of(grid_of(value, grids), value.shape());
 }
 
-std::optional<int64_t> host_answer(const Value& scalar) {
-  std::unordered_set<const Node*> seen;
-  if (scalar.is_computed() || scalar.numel() != 1 || !is_known(scalar, seen)) return std::nullopt;
-  const auto rules_out = [](const Node* node) {
-    return node->checks || (node->array && node->array->taints) || node->type.numel() > kMostElementsAnswered;
+std::optional<std::vector<int64_t>> host_answer(const Lock& lock, Device& device, const Value& value) {
+  if (value.is_computed() || is_inexact(value.dtype()) || TraceScope::current() != nullptr) return std::nullopt;
+  const bool may_fetch = device.pending().op_count() <= kMostOpsPendingAtFetch;
+  Values fetched;
+  bool reads_an_array = false;
+  const auto passes = [&](const Value& node) {
+    if (node.node()->checks || node.numel() > kMostElementsAnswered) return false;
+    reads_an_array |= node.is_computed();
+    if (is_on_host(node)) return !node.is_computed() || !node.node()->array->taints;
+    if (!node.is_computed()) return float_tests::can_evaluate(node);
+    fetched.push_back(node);
+    return may_fetch && can_be_fetched(node) && fetched.size() <= kMostFetches;
   };
-  const bool reads_an_upload = std::ranges::any_of(seen, [](const Node* node) { return node->op == Op::buffer; });
-  if (!reads_an_upload || std::ranges::any_of(seen, rules_out)) return std::nullopt;
-  return host_values(scalar)->front();
+  std::unordered_set<Node*> seen;
+  if (!all_lead_from(value, seen, passes) || !reads_an_array) return std::nullopt;
+
+  Grids grids;
+  std::vector<std::vector<char>> bytes;
+  for (const Value& one : fetched) {
+    const Computed computed{one.node()->array, one.type()};
+    char* const data = bytes.emplace_back(one.type().bytes()).data();
+    lock.while_released([&] { device.read(computed, data); });
+    grids[one.node()] = (is_inexact(one.dtype()) ? float_tests::grid_of : integers::grid_of)(one.type(), data);
+  }
+  // Some of the pending ops may have run meanwhile.
+  const auto is_at_hand = [&](const Value& node) {
+    return !node.is_computed() || is_on_host(node) || grids.contains(node.node());
+  };
+  seen.clear();
+  if (!all_lead_from(value, seen, is_at_hand)) return std::nullopt;
+  device.runtime().counts.add(&exec::Stats::host_answers);
+  return integers::elements_of(grid_of(value, grids), value.shape());
 }
 
 }  // namespace systolic::runtime

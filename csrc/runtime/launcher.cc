@@ -331,7 +331,10 @@ class Launcher::Run {
     // Its end, with the Lock held, lets the other threads go on.
     std::promise<void> sequence;
     if (executable_->blocks) launcher_.sequence_ = sequence.get_future();
+    const auto listener = runtime_.events.launch_listener.load();
+    const auto began = listener ? std::chrono::system_clock::now() : std::chrono::system_clock::time_point();
     pjrt::Launch launched = start();
+    if (listener && launched.done) (*listener)(*program_, device_.index(), began, *launched.done);
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].is_computed()) continue;
       become_buffer(*outputs[i].node(), std::make_shared<const Array>(std::move(launched.outputs[i]), nullptr,

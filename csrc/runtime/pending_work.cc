@@ -79,6 +79,7 @@ void PendingWork::adopt(DeviceStorage& storage) {
 
 void PendingWork::note_write(DeviceStorage& storage) {
   detector_.wrote(storage.use_);
+  detector_.window().written_bytes += storage.bytes();
   if (storage.is_parameter_ && !steps_.empty()) steps_.back().has_updated_weights = true;
   const bool is_pending = storage.is_pending();
   if (storage.work_ != nullptr && (storage.work_ != this || !is_pending)) storage.work_->forget(storage);
@@ -103,6 +104,7 @@ void PendingWork::forget(DeviceStorage& storage) {
 std::optional<cuts::Cut> PendingWork::decide(Trigger trigger) {
   std::erase_if(checks_, [](const auto& one) { return one->result != nullptr; });
   detector_.window().has_checks = !checks_.empty();
+  detector_.window().resident_bytes = device_.memory().bytes_in_use();
   return cuts::decide(detector_.window(), trigger, device_.runtime().limits);
 }
 

@@ -55,6 +55,8 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   uint64_t thread_id() const { return thread_id_; }
   bool has_ended() const { return thread_.expired(); }
   bool is_empty() const;
+  // Since work last ran.
+  size_t op_count() { return detector_.window().weight; }
 
  private:
   friend class DeviceStorage;

@@ -119,6 +119,22 @@ def test_the_profiler_shows_each_stage():
     assert names >= {"mine", "aten::sin", "tpu::to_device", "tpu::compile", "tpu::launch", "tpu::to_host"}
 
 
+def test_the_profiler_gives_each_program_its_time_on_the_device(tmp_path):
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1]
+    x = ones(256, 256)
+    with torch.profiler.profile(activities=activities) as profile:
+        for _ in range(3):
+            (x @ x).sum().item()
+        x.cos().cpu()
+    rows = {row.key: row for row in profile.key_averages()}
+    programs = [row for key, row in rows.items() if key.startswith("tpu::program")]
+    assert sorted(row.count for row in programs) == [1, 3] and all(row.device_time_total > 0 for row in programs)
+    assert rows["tpu::launch"].device_time_total == pytest.approx(sum(row.device_time_total for row in programs))
+    assert "Self TPU" in profile.key_averages().table()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert (tmp_path / "trace.json").read_text().count("tpu::program") == 4
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(backend="tpu", fullgraph=True)], ids=["eager", "compiled"])
 def test_scopes_reach_forward_and_backward_ops(wrap):
     def function(x):

@@ -147,6 +147,8 @@ BOOST_AUTO_TEST_CASE(the_planner_follows_its_table) {
       {{.now = 9, .length = 8, .planned_length = 8, .is_periodic = true},
        Trigger::op_begins,
        Cut{Reason::loop_period, 9}},
+      {{.written_bytes = kLimits.least_bytes_to_recompute - 1}, Trigger::recomputation, {}},
+      {{.resident_bytes = kLimits.least_bytes_to_recompute}, Trigger::recomputation, Cut{Reason::recomputation, 1}},
       {{.uploaded_bytes = kLimits.most_uploaded_bytes}, Trigger::upload, {}},
       {{.uploaded_bytes = kLimits.most_uploaded_bytes + 1}, Trigger::upload, Cut{Reason::uploads, 1}},
       {{}, Trigger::read_of_pending, Cut{Reason::read, 1}},

@@ -1,5 +1,7 @@
 """Activation checkpointing."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,8 +49,8 @@ def train_step(call, x, weights, retain_graph=False):
     torch.tpu.synchronize()
 
 
-def blocks(count):
-    x = noise("tpu", 512, 8).requires_grad_()
+def blocks(count, rows=16384):
+    x = noise("tpu", rows, 8).requires_grad_()
     return x, [(noise("tpu", 8, 512).requires_grad_(), noise("tpu", 512, 8).requires_grad_()) for _ in range(count)]
 
 
@@ -72,6 +74,14 @@ def test_like_blocks_share_a_program(reentrant):
         train_step(recomputing(reentrant), *blocks(10))
     assert counts["executions"] <= 11
     assert counts["programs"] <= 3
+
+
+@BOTH_KINDS
+def test_blocks_with_next_to_nothing_to_save_stay_one_program(reentrant):
+    gc.collect()
+    with counted() as counts:
+        train_step(recomputing(reentrant), *blocks(4, rows=4))
+    assert counts["executions"] == 1
 
 
 def test_double_backward_stays_one_program():

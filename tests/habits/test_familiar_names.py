@@ -106,3 +106,17 @@ def test_what_needs_hardware_says_so():
 
 def test_the_mesh_function_has_two_names():
     assert tpu.topology_aware_mesh is tpu.distributed.topology_aware_mesh
+
+
+def test_excess_precision_skips_a_rounding_only_while_it_is_allowed():
+    x, one = torch.tensor([[256.0] * 40, [1] * 40], dtype=torch.bfloat16).to("tpu")
+    assert torch.tpu.allow_excess_precision is False
+    before = (x + one).float()
+    torch.tpu.allow_excess_precision = True
+    try:
+        assert ((x + one).float().cpu()[0].item(), before[0].item()) == (257, 256)
+    finally:
+        torch.tpu.allow_excess_precision = False
+    assert (x + one).float().cpu()[0].item() == 256
+    with pytest.raises(TypeError, match="'yes'"):
+        torch.tpu.allow_excess_precision = "yes"

@@ -1,4 +1,7 @@
-"""Integers that follow from what the host sent are read without a launch."""
+"""Integers that follow from what the host sent, or that test a computed number, are read without a launch."""
+
+import itertools
+import math
 
 import pytest
 import torch
@@ -29,10 +32,49 @@ def test_the_answer_is_the_cpus_and_the_devices(question, dtype):
 
 def test_floats_large_arrays_and_what_the_device_made_are_read_from_it():
     with counted() as counts:
-        for x in (
-            torch.ones(4).to("tpu"),
-            torch.ones(2**19, dtype=torch.int32).to("tpu"),
-            torch.arange(4, device="tpu"),
-        ):
-            assert x.sum().item() > 0
+        assert torch.ones(4).to("tpu").sum().item() > 0
+        assert torch.ones(2**19, dtype=torch.int32).to("tpu").sum().item() > 0
+        assert torch.arange(4, device="tpu").sum().item() > 0
     assert (counts["host_answers"], counts["executions"]) == (0, 3)
+
+
+FLOAT_TESTS = [torch.isnan, torch.isinf, torch.isfinite, lambda x: x > 0, lambda x: x.abs() <= 2.5, lambda x: x == -0.0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_test_of_a_computed_number_takes_no_program_and_gives_the_devices_answer(dtype):
+    values = [0.0, -0.0, 2.5, -3.0, math.inf, -math.inf, math.nan, torch.finfo(dtype).tiny / 4]
+    for value, test in itertools.product(values, FLOAT_TESTS):
+        x = torch.tensor(value, dtype=dtype).to("tpu").neg()
+        torch.tpu.synchronize()
+        with counted() as counts:
+            result = test(x)
+            answer = result.item()
+        assert (counts["host_answers"], counts["executions"]) == (1, 0)
+        assert answer is result.cpu().item(), (value, test)
+
+
+def test_a_test_of_a_computed_number_still_ends_a_step():
+    loss, weight = torch.ones(()).to("tpu").sin(), torch.ones(3).to("tpu")
+    torch.tpu.synchronize()
+    with counted() as counts:
+        for _ in range(20):
+            weight.cos_()
+        assert (loss > 0).item()
+    assert (counts["host_answers"], counts["executions"]) == (0, 1)
+
+
+def test_a_test_of_a_value_that_a_bad_index_spoiled_raises():
+    picked = torch.ones(3).to("tpu")[torch.ones(1, device="tpu").exp().long() + 7].sum()
+    with pytest.raises(IndexError):
+        picked.item()
+    with pytest.raises(IndexError):
+        picked.isnan().item()
+
+
+def test_the_size_that_an_uploaded_mask_selects_cuts_no_step():
+    x, mask = torch.randn(4, 9), torch.rand(4, 9) < 0.5
+    with counted() as counts:
+        total = x.to("tpu").exp()[:, 1:][mask.to("tpu")[:, 1:]].sum().cpu()
+    assert (counts["host_answers"], counts["executions"]) == (1, 1)
+    torch.testing.assert_close(total, x.exp()[:, 1:][mask[:, 1:]].sum())

@@ -15,6 +15,7 @@ import wrapt
 # Each patch, and the modules that it waits for. It is applied to each.
 TARGETS = {
     "accelerate": ["accelerate.state"],
+    "adafactor": ["torch.optim._adafactor"],
     "context_parallel": ["torch.distributed.tensor.experimental._context_parallel._attention"],
     "dtensor": ["torch.distributed.tensor"],
     "flex_attention": ["torch.nn.attention.flex_attention"],
@@ -35,6 +36,7 @@ TARGETS = {
     "torch_save": ["torch.serialization"],
     "torchao": ["torchao.quantization.quant_api"],
     "transformers": ["transformers.trainer"],
+    "transformers_flex": ["transformers.utils.import_utils"],
 }
 # The same for those that the first dry run brings in.
 DRY_RUN_TARGETS = {

@@ -89,6 +89,8 @@ if TYPE_CHECKING:
 
     default_generators: tuple[torch.Generator, ...]
     """The default generator of each device, by index."""
+    allow_excess_precision: bool
+    """Assign True to let XLA skip roundings to bfloat16 between fused ops. Results then depend on what is fused."""
 
 __all__ = [
     "BFloat16Tensor",
@@ -112,6 +114,7 @@ __all__ = [
     "Stats",
     "Stream",
     "TpuVersion",
+    "allow_excess_precision",
     "amp",
     "compiler",
     "current_device",
@@ -195,6 +198,14 @@ class _Module(ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
         set_eager_mode(mode)
+
+    @property
+    def allow_excess_precision(self) -> bool:
+        return compiler._allows_excess_precision()
+
+    @allow_excess_precision.setter
+    def allow_excess_precision(self, allowed: bool) -> None:
+        compiler._allow_excess_precision(allowed)
 
 
 sys.modules[__name__].__class__ = _Module

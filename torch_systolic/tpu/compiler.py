@@ -11,13 +11,30 @@ from torch_systolic.tpu._devices import init
 
 Option = bool | int | float | str
 
+_EXCESS_PRECISION = "xla_allow_excess_precision"
 _EFFORTS = ("xla_optimization_level", "xla_memory_fitting_level")
 # xla.ExecutionOptions.EffortLevel
 _EFFORT_LEVELS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}
 
+# Those that hold outside any block.
+_lasting: dict[str, Option] = {}
 _options: Setting[dict[str, Option]] = Setting(
-    {}, lambda stack: _C.set_compiler_options({name: value for one in stack for name, value in one.items()})
+    _lasting, lambda stack: _C.set_compiler_options({name: value for one in stack for name, value in one.items()})
 )
+
+
+def _allows_excess_precision() -> bool:
+    return _EXCESS_PRECISION in _lasting
+
+
+def _allow_excess_precision(allowed: bool) -> None:
+    if not isinstance(allowed, bool):
+        raise TypeError(f"allow_excess_precision is {allowed!r}; set it to True or False")
+    if allowed != _allows_excess_precision():
+        # The block's end runs what was recorded earlier as it would have run, and then applies the change.
+        with custom_compiler_options({}):
+            _lasting.clear()
+            _lasting.update({_EXCESS_PRECISION: True} if allowed else {})
 
 
 @contextlib.contextmanager
@@ -32,8 +49,12 @@ def custom_compiler_options(options: Mapping[str, Option]) -> Iterator[None]:
     init()
     with _options.block(own):
         yield
-        for index in range(_C.device_count()):
-            _C.launch_pending(torch.device("tpu", index), of_all_threads=True)
+        _launch_pending_work()
+
+
+def _launch_pending_work() -> None:
+    for index in range(_C.device_count()):
+        _C.launch_pending(torch.device("tpu", index), of_all_threads=True)
 
 
 def _value_for_xla(name: object, value: object) -> Option:

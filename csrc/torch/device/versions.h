@@ -12,6 +12,9 @@
 #include <torch/csrc/autograd/node.h>
 #endif
 
+// Kineto's interface for outside devices is no stable one, and is followed for one series.
+#define SYSTOLIC_HAS_DEVICE_PROFILER (TORCH_VERSION_MINOR == 13)
+
 namespace systolic::glue {
 
 // The meta kernel of the fused attention op, which torch.compile calls, needs a batch axis before 2.12.

@@ -5,6 +5,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "ir/structure.h"
+#include "runtime/host_values.h"
 #include "runtime/trace_scope.h"
 #include "torch/device/device.h"
 #include "torch/device/generator.h"
@@ -139,9 +140,11 @@ void StackCall::guard_results() {
 
 std::vector<int64_t> StackCall::read_integers(const Value& values) {
   // A size that was computed from bad data must not be believed.
+  const bool is_checked = !checks.empty();
   tpu_.pending().add_checks(std::exchange(checks, {}));
   std::vector<int64_t> integers(values.numel());
   if (integers.empty()) return integers;
+  if (auto answer = is_checked ? std::nullopt : runtime::host_answer(lock_, tpu_, values)) return *std::move(answer);
   const runtime::Computed computed = tpu_.compute(lock_, values.to(DType::s64), cuts::Trigger::size_from_data);
   lock_.while_released([&] { tpu_.read(computed, integers.data()); });
   return integers;

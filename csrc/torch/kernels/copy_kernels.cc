@@ -137,10 +137,17 @@ Tensor& copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
 
 std::optional<int64_t> answer_on_host(const Tensor& self) {
   if (!c10::isIntegralType(self.scalar_type(), /*includeBool=*/true) || self.numel() != 1) return std::nullopt;
-  const Lock lock;
-  const auto answer = runtime::TraceScope::current() == nullptr ? runtime::host_answer(read(self)) : std::nullopt;
-  if (answer) the_runtime().counts.add(&exec::Stats::host_answers);
-  return answer;
+  Device& tpu = tpu_of(self.device());
+  std::optional<std::vector<int64_t>> answer;
+  {
+    const Lock lock;
+    // An element of an array that the device has computed is simply fetched.
+    const Value& whole = place_of(self).storage->contents();
+    if (whole.defined() && (!whole.is_computed() || whole.node()->array->host))
+      answer = runtime::host_answer(lock, tpu, read(self));
+  }
+  the_runtime().events.deliver();
+  return answer ? std::optional(answer->front()) : std::nullopt;
 }
 
 c10::Scalar item(const Tensor& self) {
