@@ -1,6 +1,7 @@
-"""The parts of a large model's step: attention, experts and the loss. Each is a forward and a backward pass."""
+"""The parts of a large model's step: attention, experts, the loss and embeddings, forward and backward."""
 
 import functools
+import itertools
 import statistics
 import time
 import warnings
@@ -85,4 +86,28 @@ def loss(tokens: int = 8192, words: int = 152_000, width: int = 64) -> Iterator[
     yield {"tokens": tokens, "words": words, "logits would take MB": tokens * words * 4 // 10**6, **figures}
 
 
-TABLES = attention_by_length, attention_beside_peers, experts, loss
+def sparse_steps(width: int = 64, batch: int = 2048, steps: int = 30) -> Iterator[dict[str, Any]]:
+    """A step of an embedding with sparse gradients, whose cost should not follow the table's rows."""
+    kinds = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
+    for kind, rows in itertools.product(kinds, (200_000, 2_000_000)):
+        table = torch.nn.Embedding(rows, width, sparse=True, device="tpu")
+        optimizer, times = kind(table.parameters()), []
+        for step in range(steps):
+            if step == steps // 2:
+                torch.tpu.reset_peak_memory_stats()
+            began = time.perf_counter()
+            table(torch.randint(20_000, (batch,)).to("tpu")).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.tpu.synchronize()
+            times.append(time.perf_counter() - began)
+        peak = (torch.tpu.max_memory_allocated() - torch.tpu.memory_allocated()) / 1e6
+        yield {
+            "optimizer": kind.__name__,
+            "rows": rows,
+            "ms": round(statistics.median(times[steps // 2 :]) * 1000, 1),
+            "peak MB": round(peak, 1),
+        }
+
+
+TABLES = attention_by_length, attention_beside_peers, experts, loss, sparse_steps

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "passes/padding/prediction.h"
 
 namespace systolic::cuts {
@@ -32,6 +33,22 @@ bool most_inputs_vary(const SizedProgram& sized) {
     lead += std::ranges::any_of(step.shape, &padding::Size::varies) ? 1 : -1;
   }
   return lead > 0;
+}
+
+// A hash of the sizes of the large inputs of which a small program reads or updates only a few rows, or 0 for none.
+uint64_t hash_of_tables(const SizedProgram& sized, const Limits& limits) {
+  uint64_t hash = 0;
+  for (const padding::Step& step : sized.steps) {
+    const Op op = step.instruction.op;
+    if (op != Op::gather && op != Op::scatter) continue;
+    const Instruction& table = sized.steps[step.inputs[0]].instruction;
+    const Type& rows = (op == Op::gather ? step : sized.steps[step.inputs[2]]).instruction.type;
+    const bool is_table = table.op == Op::parameter && table.type.rank() == 2 &&
+                          table.type.shape[0] > table.type.shape[1] && table.type.bytes() >= limits.least_table_bytes &&
+                          table.type.numel() >= limits.least_table_ratio * rows.numel();
+    if (is_table) hash = mix(hash, table.type.numel());
+  }
+  return is_costly(sized, limits) ? 0 : hash;
 }
 
 std::shared_ptr<const Program> with_aliases_that_fit(const padding::PaddedProgram& padded, std::vector<Alias> aliases) {
@@ -88,14 +105,22 @@ Padding BucketPolicy::pad(const std::shared_ptr<const Program>& program, const L
   if (!padding.padded) return padding;
   std::set<uint64_t>* hashes = padded_forms_.find(program->wiring_hash());
   if (hashes == nullptr) hashes = &padded_forms_.put(program->wiring_hash(), {}, limits.remembered_forms);
-  hashes->insert(sized.sizeless_hash);
+  hashes->insert(key_of(sized, limits));
   if (changes == 1) padding.anticipated = anticipate_prologues(sized.symbols, limits);
   return padding;
 }
 
+// The sparse updates of two tables differ only in sizes too, but padding a table would copy it at every step.
+uint64_t BucketPolicy::key_of(const SizedProgram& sized, const Limits& limits) {
+  const uint64_t tables = hash_of_tables(sized, limits);
+  if (tables != 0 && tables_.size() < limits.most_tables) tables_.insert(tables);
+  return tables_.contains(tables) ? mix(sized.sizeless_hash, tables) : sized.sizeless_hash;
+}
+
 BucketPolicy::Form& BucketPolicy::form_of(const SizedProgram& sized, const Limits& limits) {
-  Form* form = forms_.find(sized.sizeless_hash);
-  return form != nullptr ? *form : forms_.put(sized.sizeless_hash, {}, limits.remembered_forms);
+  const uint64_t key = key_of(sized, limits);
+  Form* form = forms_.find(key);
+  return form != nullptr ? *form : forms_.put(key, {}, limits.remembered_forms);
 }
 
 bool BucketPolicy::wants_exact(const Program& program, Form& form, const Limits& limits) {

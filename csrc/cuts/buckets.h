@@ -49,15 +49,17 @@ class BucketPolicy {
     size_t unlike_layers = 0;
   };
 
+  uint64_t key_of(const padding::SizedProgram& sized, const Limits& limits);
   Form& form_of(const padding::SizedProgram& sized, const Limits& limits);
   static bool wants_exact(const Program& program, Form& form, const Limits& limits);
   static Padding run_pass(const std::shared_ptr<const Program>& program, const padding::SizedProgram& sized, Form& form,
                           const Limits& limits);
   std::vector<std::shared_ptr<const Program>> anticipate_prologues(const padding::Symbols& loop, const Limits& limits);
 
-  // By sizeless hash.
+  std::set<uint64_t> tables_;
+  // By key_of(), which for most programs is the sizeless hash.
   Lru<uint64_t, Form> forms_;
-  // The sizeless hashes of the padded programs of each wiring.
+  // The keys of the padded programs of each wiring.
   Lru<uint64_t, std::set<uint64_t>> padded_forms_;
   // The latest programs that were compiled for their own sizes.
   std::deque<std::shared_ptr<const Program>> exact_programs_;

@@ -53,6 +53,11 @@ struct Limits {
   // Sizes that have stayed the same this often get a program of their own.
   int64_t repeats_for_exact = 16;
   size_t most_unlike_layers = 8;
+  // An array is a table, and is not padded, if it is this large and this many times what is read or written. Past so
+  // many sizes of them, they are taken for one array that changes.
+  int64_t least_table_bytes = 1 << 20;
+  int64_t least_table_ratio = 8;
+  size_t most_tables = 64;
 
   // How much a History holds.
   size_t remembered_wirings = 64;

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import counted, run_python
+from tests.support import counted
 
 TABLES = {
     "embedding": lambda rows: nn.Embedding(rows, 4, sparse=True),
@@ -51,19 +51,17 @@ def test_training_follows_the_cpu(kind, optimizer):
     assert not counts["fallbacks"]
 
 
-def test_a_step_needs_no_memory_that_follows_the_table():
-    """In a process of its own, since after a table of another size this one would be padded."""
-    run_python("""
-        from tests.ops.test_sparse_gradients import *
-        for name in ("sgd", "adagrad", "sparse adam"):
-            table = TABLES["sum"](200_000).to("tpu")
-            running = steps(table, OPTIMIZERS[name](table.parameters(), lr=0.01), 4, "tpu")
-            next(running), next(running)
-            torch.tpu.reset_peak_memory_stats()
-            before = torch.tpu.memory_allocated()
-            next(running)
-            assert torch.tpu.max_memory_allocated() - before < table.weight.nbytes / 10, name
-    """)
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "sparse adam"])
+def test_a_step_needs_no_memory_that_follows_the_table_whatever_other_tables_there_are(name):
+    for rows in (200_000, 300_000, 700_000):
+        table = TABLES["sum"](rows).to("tpu")
+        running = steps(table, OPTIMIZERS[name](table.parameters(), lr=0.01), 4, "tpu")
+        next(running), next(running)
+        torch.tpu.reset_peak_memory_stats()
+        before = torch.tpu.memory_allocated()
+        next(running)
+        assert torch.tpu.max_memory_allocated() - before < table.weight.nbytes / 10, rows
 
 
 def test_a_sparse_tensor_moves_and_adds_and_other_ops_are_refused():
