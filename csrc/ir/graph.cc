@@ -22,7 +22,9 @@ void Graph::visit(Node* root) {
     auto& [node, visited] = path_.back();
     if (visited < node->inputs.size() && !is_input(*node)) {
       Node* input = node->inputs[visited++];
-      if (input->walk != walk_) path_.emplace_back(input, 0);
+      if (input->walk == walk_) continue;
+      prefetch(*input);
+      path_.emplace_back(input, 0);
       continue;
     }
     if (node->walk != walk_) append(node);
@@ -35,6 +37,7 @@ void Graph::append(Node* node) {
   node->position = static_cast<uint32_t>(nodes_.size());
   node->uses = 0;
   nodes_.push_back(node);
+  if (node->checks) guarded_nodes_.push_back(node);
   if (is_input(*node)) {
     inputs_.push_back(node);
     return;

@@ -8,6 +8,8 @@
 namespace systolic {
 namespace {
 
+constexpr size_t kNodesAhead = 8;
+
 // An instruction is two header words, then its sizes, inputs and attributes.
 int64_t first_word(Op op, DType dtype, size_t functions, size_t inputs) {
   return static_cast<int64_t>(static_cast<size_t>(op) | static_cast<size_t>(dtype) << 8 | functions << 16 |
@@ -31,6 +33,7 @@ Program::Program(const Graph& graph, std::span<Node* const> outputs, std::vector
     }
   };
   for (const Node* node : graph.nodes()) {
+    if (node->position + kNodesAhead < size_) prefetch(*graph.nodes()[node->position + kNodesAhead]);
     if (node->origin) {
       origins_.resize(node->position);
       origins_.push_back(node->origin);

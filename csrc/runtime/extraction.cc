@@ -41,8 +41,7 @@ std::vector<Node*> Extraction::walk(const std::vector<Node*>& unfinished) {
 bool Extraction::take_hanging_checks() {
   Checks& checks = batch_.checks;
   const size_t count = checks.size();
-  for (const Node* node : graph_->nodes()) {
-    if (!node->checks) continue;
+  for (const Node* node : graph_->guarded_nodes()) {
     has_guarded_nodes_ = true;
     for (const auto& one : node->checks->all) {
       if (one->result || (one->position < checks.size() && checks[one->position] == one)) continue;

@@ -104,7 +104,9 @@ void PendingWork::forget(DeviceStorage& storage) {
 std::optional<cuts::Cut> PendingWork::decide(Trigger trigger) {
   std::erase_if(checks_, [](const auto& one) { return one->result != nullptr; });
   detector_.window().has_checks = !checks_.empty();
-  detector_.window().resident_bytes = device_.memory().bytes_in_use();
+  // Ranks hold different amounts, but must cut a program with collectives alike.
+  const int64_t enough = device_.runtime().limits.least_bytes_to_recompute;
+  detector_.window().resident_bytes = has_collectives_ ? enough : device_.memory().bytes_in_use();
   return cuts::decide(detector_.window(), trigger, device_.runtime().limits);
 }
 
