@@ -115,6 +115,7 @@ bench: build $(VENV)/.group-test
 	python -m benchmarks depth
 	python -m benchmarks large
 	python -m benchmarks mesh
+	python -m benchmarks chip --quick
 	@echo "The TPU compiler's estimates are left out; 'make bench-compiler' prints them."
 
 bench-compiler: $(VENV)/.libtpu build $(VENV)/.group-test

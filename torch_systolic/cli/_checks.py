@@ -255,6 +255,12 @@ def tiles(device: str) -> list[Tensor]:
     return _with_gradients(fused(y, words, targets) if fused else F.cross_entropy(y @ words.T, targets), x, words)
 
 
+@_check(1e-2, is_untried=True)
+def table(device: str) -> list[Tensor]:
+    weight = _random(device, 2000, 16, dtype=torch.bfloat16).requires_grad_()
+    return _with_gradients(F.embedding(torch.randint(300, (4, 25)).to(device), weight), weight)
+
+
 @_check(1e-4, is_untried=True)
 def experts(device: str) -> list[Tensor]:
     x, matrices = _random(device, 300, 16).requires_grad_(), _random(device, 3, 16, 130).requires_grad_()
