@@ -3,19 +3,16 @@
 #include <algorithm>
 
 #include "base/waiting.h"
-#include "exec/partitions.h"
 #include "ir/attributes.h"
 #include "ir/structure.h"
 #include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
 #include "runtime/runtime.h"
 #include "runtime/taints.h"
-#include "runtime/transfers.h"
 
 namespace systolic::runtime {
 namespace {
 
-constexpr size_t kCachedNumbers = 4096;
 constexpr size_t kCachedAliasings = 16;
 
 ProgramIo types_of(const padding::PaddedProgram& padded) {
@@ -56,14 +53,6 @@ class Launcher::Run {
   }
 
  private:
-  // An input that is not on the device in the sizes that the program takes.
-  struct Misfit {
-    Value value;
-    std::shared_ptr<const Array> array;
-    Type wanted;
-    size_t input;
-  };
-
   // Like each stage, it returns whether the extraction is still good.
   template <class Body>
   bool without_lock(const Body& body) {
@@ -192,91 +181,8 @@ class Launcher::Run {
     });
   }
 
-  std::shared_ptr<const Mesh> mesh() const { return program_->placement() ? program_->placement()->mesh : nullptr; }
-  Sharding sharding_of(size_t input) const { return mesh() ? program_->placement()->inputs[input] : Sharding{}; }
-
-  bool gather_inputs() {
-    std::vector<Misfit> misfits;
-    std::vector<NumberKey> new_numbers;
-    buffers_.clear();
-    numbers_.clear();
-    const auto add_number = [&](NumberKey key) {
-      const auto* found = launcher_.numbers_.find(key);
-      found == nullptr ? new_numbers.push_back(key) : buffers_.push_back(numbers_.emplace_back(*found).get());
-    };
-    const std::vector<Node*>& inputs = work_->graph().inputs();
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      Node& input = *inputs[i];
-      if (input.op == Op::number) {
-        add_number({input.type.dtype, input.attributes[0]});
-        continue;
-      }
-      const auto found = dry_inputs_.find(input.serial);
-      const Array& array = found == dry_inputs_.end() ? *input.array : *found->second;
-      if (array.lost) throw Error(*array.lost);
-      const bool fits = array.buffer && array.buffer->type().shape == types().inputs[i]->shape &&
-                        !(array.host && mesh() && exec::sharding_on(*mesh(), array.buffer.get()) != sharding_of(i));
-      fits ? buffers_.push_back(array.buffer.get())
-           : misfits.push_back({Value(&input), input.array, *types().inputs[i], i});
-    }
-    if (const auto& padded = schedule_.padding.padded) {
-      for (const auto& [dtype, symbol, bits] : padded->size_inputs)
-        add_number({dtype, symbol == 0 ? bits : schedule_.padding.sizes[symbol]});
-    }
-    if (misfits.empty() && new_numbers.empty()) return true;
-    return bring(std::move(misfits), new_numbers) && gather_inputs();
-  }
-
-  bool bring(std::vector<Misfit> misfits, const std::vector<NumberKey>& numbers) {
-    std::vector<std::shared_ptr<pjrt::Buffer>> sent;
-    without_lock([&] {
-      for (const NumberKey& key : numbers)
-        sent.push_back(executor_->upload(device_.memory().device, {key.dtype, {}}, &key.bits));
-      std::vector<Misfit*> on_device;
-      for (Misfit& one : misfits) {
-        const Sharding sharding = sharding_of(one.input);
-        if (one.array->host) {
-          one.array = send(device_, *one.array, one.wanted, sharding.splits.empty() ? nullptr : mesh(), sharding);
-        } else {
-          on_device.push_back(&one);
-        }
-      }
-      if (!on_device.empty()) repack(on_device);
-    });
-    const size_t capacity = std::max(kCachedNumbers, 2 * program_->input_count());
-    for (size_t i = 0; i < numbers.size(); ++i) launcher_.numbers_.put(numbers[i], std::move(sent[i]), capacity);
-    for (Misfit& one : misfits) {
-      // A dry run would leave a placeholder in the place of a real tensor.
-      Node& node = *one.value.node();
-      const bool is_real = !executor_->target().is_dry || node.array->host;
-      (is_real ? node.array : dry_inputs_[node.serial]) = std::move(one.array);
-    }
-    return !is_stale_;
-  }
-
-  void repack(const std::vector<Misfit*>& misfits) {
-    std::vector<Type> from;
-    std::vector<Type> to;
-    std::vector<const pjrt::Buffer*> buffers;
-    std::vector<const Type*> types;
-    for (const Misfit* one : misfits) {
-      from.push_back(buffers.emplace_back(one->array->buffer.get())->type());
-      to.push_back(*types.emplace_back(&one->wanted));
-    }
-    const auto program = std::make_shared<Program>(*repacking_program(from, to));
-    if (mesh()) {
-      Placement placement{mesh(), {}};
-      for (const pjrt::Buffer* buffer : buffers) placement.inputs.push_back(exec::sharding_on(*mesh(), buffer));
-      program->set_placement(std::move(placement));
-    }
-    const auto executable = runtime_.compile({{key_of(program), cuts::Reason::repack, true}}).back();
-    device_.memory().reserve("a program", executable->working_bytes());
-    pjrt::Launch launched = executor_->launch(*executable, device_.memory().device, {buffers, {}}, types);
-    for (size_t i = 0; i < misfits.size(); ++i) {
-      misfits[i]->array =
-          std::make_shared<const Array>(std::move(launched.outputs[i]), nullptr, misfits[i]->array->taints);
-    }
-  }
+  std::shared_ptr<const Mesh> mesh() const { return mesh_of(*program_); }
+  bool gather_inputs() { return inputs_.gather(lock_, {*work_, *program_, types(), schedule_.padding}); }
 
   bool find_room() {
     withheld_.clear();
@@ -286,7 +192,7 @@ class Launcher::Run {
       withheld_.push_back(alias.input);
       const Type& type = *types().inputs[alias.input];
       if (!executor_->target().is_dry)
-        needed_bytes_ += (mesh() ? sharding_of(alias.input).tile(*mesh(), type) : type).bytes();
+        needed_bytes_ += (mesh() ? sharding_of(*program_, alias.input).tile(*mesh(), type) : type).bytes();
     }
     int64_t freed_bytes = 0;
     for (const DeviceStorage* storage : work_->overwritten()) {
@@ -355,7 +261,7 @@ class Launcher::Run {
   pjrt::Launch start() {
     pjrt::Launch launched;
     const auto execute = [&] {
-      exec::Inputs inputs{buffers_, withheld_};
+      exec::Inputs inputs{inputs_.buffers(), withheld_};
       const auto set_deadline = [&](const std::shared_ptr<pjrt::Event>& done) { set_peers_deadline(*program_, done); };
       if (program_->has_collective()) inputs.before_waiting_for_peers = set_deadline;
       launched = executor_->launch(*executable_, device_.memory().device, inputs, types().outputs);
@@ -417,10 +323,7 @@ class Launcher::Run {
   std::optional<exec::ExecutableCache::Future> future_;
   std::shared_ptr<const exec::Executable> executable_;
 
-  std::vector<const pjrt::Buffer*> buffers_;
-  std::vector<std::shared_ptr<pjrt::Buffer>> numbers_;
-  // By serial.
-  std::unordered_map<uint64_t, std::shared_ptr<const Array>> dry_inputs_;
+  LaunchInputs inputs_{device_, executor_, options_, launcher_.numbers_};
   std::vector<int64_t> withheld_;
   int64_t needed_bytes_ = 0;
   bool has_waited_ = false;

@@ -2,12 +2,10 @@
 
 #include <deque>
 #include <future>
-#include <unordered_map>
 
 #include "cuts/schedule.h"
 #include "exec/executable_cache.h"
-#include "runtime/extraction.h"
-#include "runtime/lock.h"
+#include "runtime/launch_inputs.h"
 
 namespace systolic::runtime {
 
@@ -35,15 +33,6 @@ class Launcher {
  private:
   class Run;
 
-  struct NumberKey {
-    DType dtype;
-    int64_t bits;
-    friend bool operator==(const NumberKey&, const NumberKey&) = default;
-  };
-  struct NumberHash {
-    size_t operator()(const NumberKey& key) const { return key.bits * 31 + static_cast<size_t>(key.dtype); }
-  };
-
   // A program with blocks is launched without the Lock, while its inputs are consumed and its outputs are still
   // pending. No other work may be extracted meanwhile.
   void wait_for_sequence(const Lock& lock);
@@ -52,7 +41,7 @@ class Launcher {
   std::shared_future<void> sequence_;
   // Oldest first. A launch stays until it is done, so that every waiter sees it.
   std::deque<std::shared_ptr<Outcome>> in_flight_;
-  Lru<NumberKey, std::shared_ptr<pjrt::Buffer>, NumberHash> numbers_;
+  NumberBuffers numbers_;
   // Each with the aliases of its latest launch.
   Lru<std::shared_ptr<const padding::PaddedProgram>, std::shared_ptr<const Program>> aliased_;
 
