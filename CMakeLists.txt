@@ -65,10 +65,31 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PACKAGE_DIR}")
 find_in_distribution(PJRT_INCLUDE xla-cpu-pjrt xla_plugins/xla_cpu_pjrt/include)
 file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS csrc/*.cc)
 list(FILTER CORE_SOURCES EXCLUDE REGEX "/csrc/torch/[a-z]+/[a-z_]+\\.cc$")
-add_library(systolic_core SHARED ${CORE_SOURCES})
-target_include_directories(systolic_core PUBLIC csrc)
-target_include_directories(systolic_core SYSTEM PRIVATE "${PJRT_INCLUDE}")
-target_compile_options(systolic_core PRIVATE -fno-semantic-interposition)
+# Most of a file's time goes to the headers and templates that it shares with its neighbours, so each folder is compiled
+# as one part. Private names must differ within a folder.
+foreach(source IN LISTS CORE_SOURCES)
+  string(REGEX REPLACE ".*/([a-z]+)/[a-z_0-9]+\\.cc$" "\\1" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
+# Lowerings are most of the code and spend their time in the primitives, so they are built for a quick build.
+# The exceptions are on nearly every op's path.
+set(LOWERING_SOURCES ${CORE_SOURCES})
+list(FILTER LOWERING_SOURCES INCLUDE REGEX "/csrc/ops/")
+list(FILTER LOWERING_SOURCES EXCLUDE REGEX "/(arguments|arithmetic|context|matmul|pointwise|promotion)\\.cc$")
+list(REMOVE_ITEM CORE_SOURCES ${LOWERING_SOURCES})
+add_library(lowerings OBJECT ${LOWERING_SOURCES})
+target_compile_options(lowerings PRIVATE "$<$<CONFIG:Release>:-Og>")
+
+add_library(systolic_core SHARED ${CORE_SOURCES} $<TARGET_OBJECTS:lowerings>)
+set_target_properties(systolic_core lowerings PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# Never built. It puts each file into compile_commands.json, where a unity build lists only its parts.
+add_library(core_for_editors OBJECT EXCLUDE_FROM_ALL ${CORE_SOURCES} ${LOWERING_SOURCES})
+foreach(target systolic_core lowerings core_for_editors)
+  target_include_directories(${target} PUBLIC csrc)
+  target_include_directories(${target} SYSTEM PRIVATE "${PJRT_INCLUDE}")
+  target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+endforeach()
 target_link_options(systolic_core PRIVATE LINKER:-Bsymbolic-functions
                     "LINKER:--version-script=${CMAKE_SOURCE_DIR}/tools/core.map")
 if(NOT SYSTOLIC_SANITIZERS)
@@ -77,12 +98,6 @@ endif()
 find_package(Threads REQUIRED)
 target_link_libraries(systolic_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS systolic_core LIBRARY DESTINATION torch_systolic)
-
-# Lowerings are most of the code and spend their time in the primitives, so they are built for a quick build.
-# The exceptions are on nearly every op's path.
-file(GLOB_RECURSE LOWERING_SOURCES CONFIGURE_DEPENDS csrc/ops/*.cc)
-list(FILTER LOWERING_SOURCES EXCLUDE REGEX "/(arguments|arithmetic|context|matmul|pointwise|promotion)\\.cc$")
-set_source_files_properties(${LOWERING_SOURCES} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-Og>")
 
 # PyTorch's C++ ABI changes with each series, so each gets glue of its own, in a folder that is chosen at import.
 function(add_glue torch)
@@ -101,7 +116,6 @@ function(add_glue torch)
   set_target_properties(${glue} PROPERTIES
     OUTPUT_NAME _C DEFINE_SYMBOL _C_EXPORTS LIBRARY_OUTPUT_DIRECTORY "${PACKAGE_DIR}/_glue/${series}"
     UNITY_BUILD ON UNITY_BUILD_MODE GROUP CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/../.." BUILD_WITH_INSTALL_RPATH ON)
-  # Never built. It puts each file of the glue into compile_commands.json, where the unity build lists only its parts.
   add_library(${glue}_for_editors OBJECT EXCLUDE_FROM_ALL ${GLUE_SOURCES})
   target_include_directories(${glue}_for_editors SYSTEM PRIVATE ${headers})
   target_link_libraries(${glue}_for_editors PRIVATE systolic_core Python::Module)

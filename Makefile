@@ -156,8 +156,8 @@ lint: build-tests $(VENV)/.group-lint
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	@# The glue is checked in the parts that it is compiled in.
-	sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v /csrc/torch/ | sort \
+	@# Sources are checked in the parts that they are compiled in.
+	sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v /csrc/ | sort \
 	  | xargs --delimiter='\n' --max-procs $(JOBS) --max-args 1 clang-tidy --quiet -p $(BUILD)
 	clang-tidy --quiet tests/tpu/strict_*.cc -- -std=c++20 -Icsrc \
 	  -isystem $(VENV)/lib/python*/site-packages/xla_plugins/xla_cpu_pjrt/include

@@ -10,7 +10,7 @@
 namespace systolic::estimate {
 namespace {
 
-constexpr size_t kNone = SIZE_MAX;
+constexpr size_t kNotHeld = SIZE_MAX;
 
 struct Analysis {
   explicit Analysis(const Compiled& compiled) : flow(dataflow_of(*compiled.program)) {
@@ -41,7 +41,7 @@ class Estimator {
       : sequence_(sequence),
         analyses_(programs.begin(), programs.end()),
         known_(std::move(inputs)),
-        held_(sequence.types.size(), kNone) {
+        held_(sequence.types.size(), kNotHeld) {
     known_.resize(sequence.types.size());
     for (const blocks::Scalar& scalar : sequence.scalars) {
       const Type& type = sequence.types[scalar.slot];
@@ -59,7 +59,7 @@ class Estimator {
       add_launch(piece, analysis);
     }
     for (size_t i = 0; i < sequence_.outputs.size(); ++i) {
-      if (const size_t held = held_[sequence_.outputs[i]]; held != kNone) {
+      if (const size_t held = held_[sequence_.outputs[i]]; held != kNotHeld) {
         estimate_.allocations[held].output = static_cast<int64_t>(i);
         estimate_.allocations[held].last = estimate_.moments - 1;
       }
@@ -88,10 +88,10 @@ class Estimator {
     const int64_t start = estimate_.moments;
     estimate_.moments += std::max<int64_t>(std::ssize(fused.kernels), 1);
     // By array: its allocation.
-    std::vector<size_t> places(flow.steps.size(), kNone);
+    std::vector<size_t> places(flow.steps.size(), kNotHeld);
     for (size_t i = 0; i < flow.input_count; ++i) {
       places[i] = held_[piece.inputs[i]];
-      if (places[i] != kNone) estimate_.allocations[places[i]].last = estimate_.moments - 1;
+      if (places[i] != kNotHeld) estimate_.allocations[places[i]].last = estimate_.moments - 1;
     }
     for (const Lifetime& one : analysis.schedule.lifetimes) {
       places[one.array] = allocate(flow.steps[one.array], one.bytes, start + one.first, start + one.last, nullptr);
@@ -102,7 +102,7 @@ class Estimator {
       const Kernel& kernel = fused.kernels[moment];
       const bool is_of_backward = is_backward(flow.steps[kernel.step].origin);
       for (const Access& read : kernel.reads) {
-        if (places[read.array] == kNone) continue;
+        if (places[read.array] == kNotHeld) continue;
         Allocation& allocation = estimate_.allocations[places[read.array]];
         (is_of_backward ? allocation.is_read_by_backward : allocation.is_read_by_others) = true;
       }

@@ -25,7 +25,7 @@ Value log_sum_exp(const Value& x, int64_t axis) {
 }
 
 // Moves each state's entry `by` states on.
-Value shifted(const Value& x, int64_t by, double fill = kImpossible) {
+Value moved_along(const Value& x, int64_t by, double fill = kImpossible) {
   const int64_t states = x.size(1);
   const int64_t start = std::max<int64_t>(-by, 0);
   return slice_axis(pad_axis(x, fill, 1, std::max<int64_t>(by, 0), start), 1, start, start + states);
@@ -80,7 +80,7 @@ struct Lattice {
         labels.numel() == 0 ? full({batch, 1}, blank, DType::s32) : pad_axis(labels, blank, 1, 1, 1, 1);
     state_classes = broadcast_to(classes, Dims{log_probs.size(0)} + classes.shape());
     emissions = take_along_axis(widen(log_probs), state_classes, 2);
-    may_skip_to = ne(classes, shifted(classes, 2, 0));
+    may_skip_to = ne(classes, moved_along(classes, 2, 0));
     const Value state = iota(classes.shape(), 1);
     is_final = eq(state, 2 * label_count) | eq(state, 2 * label_count - 1);
   }
@@ -106,7 +106,7 @@ std::pair<Value, Value> ctc_loss(const Value& log_probs, const Value& targets, c
       for_loop(log_probs.size(0), {start, zeros_like(lattice.emissions)}, [&](const Value& t, const Values& state) {
         const Value& before = state[0];
         const Value ways =
-            stack({before, shifted(before, 1), where(lattice.may_skip_to, shifted(before, 2), kImpossible)}, 0);
+            stack({before, moved_along(before, 1), where(lattice.may_skip_to, moved_along(before, 2), kImpossible)}, 0);
         const Value alpha = where(t < lattice.steps, log_sum_exp(ways, 0) + at_time(lattice.emissions, t), before);
         return Values{alpha, with_time(state[1], t, alpha)};
       });
@@ -127,7 +127,7 @@ Value ctc_loss_backward(const Value& grad, const Value& log_probs, const Value& 
     const Value t = time - 1 - i;
     const Value& after = state[0];
     const Value ways =
-        stack({after, shifted(after, -1), shifted(where(lattice.may_skip_to, after, kImpossible), -2)}, 0);
+        stack({after, moved_along(after, -1), moved_along(where(lattice.may_skip_to, after, kImpossible), -2)}, 0);
     const Value beta = where(t + 1 < lattice.steps, log_sum_exp(ways, 0), finish);
     return Values{beta + at_time(lattice.emissions, t), with_time(state[1], t, beta)};
   })[1];

@@ -8,7 +8,7 @@ namespace systolic::ops {
 namespace {
 
 // ATen's numbering.
-enum Mode : uint8_t { kSum, kMean, kMax };
+enum Pooling : uint8_t { kSum, kMean, kMax };
 
 using Scales = std::optional<Value>;
 

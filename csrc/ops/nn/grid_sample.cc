@@ -6,7 +6,7 @@ namespace systolic::ops {
 namespace {
 
 // In the order of PyTorch's codes.
-enum class Mode : uint8_t { linear, nearest, cubic };
+enum class Filter : uint8_t { linear, nearest, cubic };
 enum class Outside : uint8_t { zeros, border, reflection };
 
 // A position along one axis in pixels, and its derivative in the grid's coordinate.
@@ -24,7 +24,7 @@ struct AxisTaps {
 };
 
 struct Sampling {
-  Mode mode;
+  Filter mode;
   Outside outside;
   bool align_corners;
 
@@ -46,7 +46,7 @@ struct Sampling {
   AxisTaps taps(const Value& coordinate, int64_t size) const {
     Position p{(coordinate + 1) * (span(size) / 2), full_like(coordinate, span(size) / 2)};
     if (!align_corners) p.at = p.at - 0.5;
-    if (mode == Mode::cubic) {
+    if (mode == Filter::cubic) {
       const Value offsets = iota(4, coordinate.dtype()) - 1;
       const Value distance = abs(p.at - floor(p.at) - offsets);
       const double a = kCubicSharpness;
@@ -57,7 +57,7 @@ struct Sampling {
               where(offsets > 0, -falloff, falloff) * p.slope};
     }
     p = moved_inside(p, size);
-    if (mode == Mode::nearest) return {round_even(p.at), full_like(p.at, 1), zeros_like(p.at)};
+    if (mode == Filter::nearest) return {round_even(p.at), full_like(p.at, 1), zeros_like(p.at)};
     const Value fraction = p.at - floor(p.at);
     return {floor(p.at) + iota(2), concatenate({1 - fraction, fraction}, 2), concatenate({-p.slope, p.slope}, 2)};
   }
@@ -69,7 +69,7 @@ class Stencil {
   Stencil(const Value& x, const Value& grid, int64_t mode, int64_t outside, bool align_corners) {
     const int64_t spatial = x.rank() - 2;
     check_arguments(x, grid, mode, outside);
-    const Sampling sampling{static_cast<Mode>(mode), static_cast<Outside>(outside), align_corners};
+    const Sampling sampling{static_cast<Filter>(mode), static_cast<Outside>(outside), align_corners};
     const Value points = widen(reshape(grid, {grid.size(0), product(grid.shape().from(1).first(spatial)), spatial}));
     // The grid lists the last axis first.
     for (int64_t i = 0; i < spatial; ++i) {
@@ -113,7 +113,7 @@ class Stencil {
           x.shape());
     check(0 <= mode && mode <= 2 && 0 <= outside && outside <= 2,
           "the interpolation and padding modes must be 0, 1 or 2 but are ", mode, " and ", outside);
-    check(x.rank() == 4 || static_cast<Mode>(mode) != Mode::cubic, "bicubic interpolation only supports 4D input");
+    check(x.rank() == 4 || static_cast<Filter>(mode) != Filter::cubic, "bicubic interpolation only supports 4D input");
     check_dtype(is_floating(x.dtype()), x.dtype());
     check(x.dtype() == grid.dtype(), "expected a grid of ", x.dtype(), " but got ", grid.dtype(),
           "; convert it with .to()");

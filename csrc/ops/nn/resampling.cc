@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kFewTaps = 4;
 
 // x has the axes of `weights` from `axis` on.
-Value weighted(const Value& x, int64_t axis, const Value& weights) {
+Value weighted_along(const Value& x, int64_t axis, const Value& weights) {
   const Value aligned = align_at(weights.to(x.dtype()), axis, x.rank());
   return where(eq(aligned, 0), 0, x * aligned);
 }
@@ -16,9 +16,9 @@ Value weighted(const Value& x, int64_t axis, const Value& weights) {
 
 Value resample(const Value& x, int64_t axis, const Taps& taps) {
   const int64_t count = taps.sources.size(1);
-  if (count > kFewTaps) return sum(weighted(take(x, taps.sources, axis), axis, taps.weights), {axis + 1});
+  if (count > kFewTaps) return sum(weighted_along(take(x, taps.sources, axis), axis, taps.weights), {axis + 1});
   const auto term = [&](int64_t k) {
-    return weighted(take(x, slice_at(taps.sources, 1, k), axis), axis, slice_at(taps.weights, 1, k));
+    return weighted_along(take(x, slice_at(taps.sources, 1, k), axis), axis, slice_at(taps.weights, 1, k));
   };
   Value total = term(0);
   for (int64_t k = 1; k < count; ++k) total = total + term(k);
@@ -27,7 +27,7 @@ Value resample(const Value& x, int64_t axis, const Taps& taps) {
 
 Value resample_backward(const Value& grad, int64_t axis, const Taps& taps, int64_t size) {
   return put(Combiner::add, zeros({grad.dtype(), grad.shape().with(axis, size)}), taps.sources,
-             weighted(unsqueeze(grad, axis + 1), axis, taps.weights), axis);
+             weighted_along(unsqueeze(grad, axis + 1), axis, taps.weights), axis);
 }
 
 Value cubic_weight(const Value& distance, double a) {

@@ -150,7 +150,7 @@ Value airy_ai(const Value& x) {
   return where(x < kLow, oscillating, where(x > kHigh, decaying, middle(x)));
 }
 
-const Pointwise ops[] = {
+const Pointwise bessel_ops[] = {
     {"i0", float_op(bessel_i<0>, is_floating)},
     {"special_i0e", float_op(scaled_i0, is_floating)},
     {"special_i1", float_op(bessel_i<1>, is_floating)},

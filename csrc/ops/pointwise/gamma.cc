@@ -131,7 +131,7 @@ Value multivariate_log_gamma(const Value& input, int64_t p) {
   return computed_as(supported(float_result(input.dtype()), is_floating), formula, input);
 }
 
-const Pointwise ops[] = {
+const Pointwise gamma_ops[] = {
     {"mvlgamma.out", multivariate_log_gamma},
     {"digamma", float_op(psi, is_floating)},
     {"polygamma", psi_derivative},

@@ -73,7 +73,7 @@ Value legendre(const Value& x, const Value& n) {
                       });
 }
 
-const Pointwise ops[] = {
+const Pointwise polynomial_ops[] = {
     {"special_chebyshev_polynomial_t", float_op(chebyshev<1, 0>, is_wide_float)},
     {"special_chebyshev_polynomial_u", float_op(chebyshev<2, 0>, is_wide_float)},
     {"special_chebyshev_polynomial_v", float_op(chebyshev<2, -1>, is_wide_float)},

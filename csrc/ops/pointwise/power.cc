@@ -58,7 +58,7 @@ Values foreach_power_of_number(const Number& base, const Values& exponents) {
   return map_items([&](const Value& exponent) { return power_of_number(base, exponent); }, exponents);
 }
 
-const Pointwise foreach_ops[] = {
+const Pointwise foreach_power_ops[] = {
     {"_foreach_pow.List", over_list<Values>(tensor_power)},
     {"_foreach_pow.Scalar", over_list<Number>(power_by_number)},
     {"_foreach_pow.ScalarList", over_list<Numbers>(power_by_number)},

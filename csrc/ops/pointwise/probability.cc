@@ -59,7 +59,7 @@ Value times_logarithm(const Value& x, const Value& y) {
 
 Value entropy(const Value& x) { return where(x < 0, -kInfinity, times_logarithm<log>(-x, x)); }
 
-const Pointwise ops[] = {
+const Pointwise probability_ops[] = {
     {"erfinv", float_op(erf_inv, is_floating)},
     {"special_erfcx", float_op(erfcx, is_wide_float)},
     {"special_log_ndtr", float_op(log_ndtr, is_wide_float)},

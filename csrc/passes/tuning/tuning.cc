@@ -5,19 +5,35 @@
 #include "passes/tuning/shared_values.h"
 
 namespace systolic::tuning {
+namespace {
+
+std::vector<Rule> rules_for(Platform platform, bool is_on_mesh) {
+  const bool is_cpu = platform == Platform::cpu;
+  // For the rules that cut and merge axes, which on a mesh would move data between devices.
+  const bool is_lone_cpu = is_cpu && !is_on_mesh;
+  const std::pair<Rule, bool> in_order[] = {
+      {one_hot_sum_as_pick, true},
+      {convolution_as_product, is_lone_cpu},
+      {product_of_wide_operands, is_cpu},
+      {sine_computed_once, is_cpu},
+      {column_sums_by_eighths, is_lone_cpu},
+      {extreme_by_halves, is_lone_cpu},
+      {concatenation_in_groups, is_lone_cpu},
+      {pool_gradient_by_position, is_cpu},
+      {random_bits_by_element, platform == Platform::tpu},
+      {update_finished_before_write, true},
+  };
+  std::vector<Rule> rules;
+  for (const auto& [rule, applies] : in_order) {
+    if (applies) rules.push_back(rule);
+  }
+  return rules;
+}
+
+}  // namespace
 
 std::shared_ptr<const Program> tuned(const Program& program, Platform platform) {
-  std::vector<Rule> rules{one_hot_sum_as_pick};
-  // These cut and merge axes, which on a mesh would move data between devices.
-  const bool is_alone_on_cpu = platform == Platform::cpu && !program.placement();
-  if (is_alone_on_cpu) rules.emplace_back(convolution_as_product);
-  if (platform == Platform::cpu) rules.insert(rules.end(), {product_of_wide_operands, sine_computed_once});
-  if (is_alone_on_cpu) {
-    rules.insert(rules.end(), {column_sums_by_eighths, extreme_by_halves, concatenation_in_groups});
-  }
-  if (platform == Platform::cpu) rules.emplace_back(pool_gradient_by_position);
-  if (platform == Platform::tpu) rules.emplace_back(random_bits_by_element);
-  rules.emplace_back(update_finished_before_write);
+  const std::vector<Rule> rules = rules_for(platform, bool(program.placement()));
   const Rule all = [&](Value node) {
     for (const Rule& rule : rules) node = rule(node);
     return node;
