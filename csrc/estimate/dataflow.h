@@ -26,8 +26,8 @@ struct Step {
   Value node;
   OriginRef origin;
   // A loop's condition and body, or the branches.
-  std::vector<Dataflow> bodies = {};
-  std::optional<Exchange> exchange = std::nullopt;
+  std::vector<Dataflow> bodies;
+  std::optional<Exchange> exchange;
 };
 
 struct Dataflow {

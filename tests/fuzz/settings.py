@@ -8,12 +8,9 @@ import torch
 
 @contextlib.contextmanager
 def fuzzing():
-    threads = torch.get_num_threads()
-    # Only the calling thread can be told to take subnormal numbers for zero.
+    # Only the calling thread can be told to take subnormal numbers for zero. The count is not put back: once
+    # set_num_threads has been given more than 1, MKL can hang in a batched LU.
     torch.set_num_threads(1)
-    try:
-        # Random programs earn many warnings, and they keep compiling.
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    # Random programs earn many warnings, and they keep compiling.
+    with warnings.catch_warnings(action="ignore"):
+        yield

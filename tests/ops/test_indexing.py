@@ -81,7 +81,8 @@ def test_values_that_do_not_fit_a_mask_raise_and_change_nothing():
 
 @pytest.mark.parametrize("op", [torch.nonzero, torch.unique, lambda x: x[x > 4], lambda x: x.masked_select(x > 4)])
 def test_a_size_that_depends_on_data_is_all_that_is_read(op):
-    x = (torch.arange(1000) % 9).to("tpu")
+    # Floats, since the host itself can answer for the integers that it sent.
+    x = (torch.arange(1000.0) % 9).to("tpu")
     with counted() as counts:
         op(x)
     assert counts["host_reads"] == 1

@@ -69,6 +69,12 @@ def test_eigh(a):
     assert_orthonormal(vectors)
 
 
+def test_eigenvectors_do_not_drift_with_size():
+    a = randn(300, 300)
+    _, vectors = on_device(linalg.eigh, a + a.T)
+    assert_near(vectors.T @ vectors, torch.eye(300), ulps=20)
+
+
 @pytest.mark.parametrize("shape", [(2, 300, 300), (140, 270), (270, 140)])
 def test_lu_over_several_panels_picks_lapacks_pivots(shape):
     assert_matches_cpu(linalg.lu_factor, randn(*shape, dtype=torch.float64))

@@ -40,7 +40,7 @@ def apply(library: ModuleType) -> None:
 
 def _rms(x: Tensor, least: float, scale: float = 1) -> Tensor:
     """Python's `max` ignores a NaN that comes second, and so does this."""
-    rms = x.norm(2).to(torch.promote_types(x.dtype, torch.float32)) / (x.numel() ** 0.5 * scale)
+    rms: Tensor = x.norm(2).to(torch.promote_types(x.dtype, torch.float32)) / (x.numel() ** 0.5 * scale)
     return rms.nan_to_num(least, math.inf).clamp(min=least)
 
 

@@ -16,6 +16,13 @@ void require_finite(const Value& a) {
           "The algorithm failed to converge because the input matrix contained non-finite values.");
 }
 
+// XLA's rotations each round the same way, so its vectors drift by about one last place for each row of the matrix.
+// One Newton-Schulz step takes that out.
+Value orthonormalized(const Value& vectors) {
+  const Value identity = eq(row_numbers(vectors), column_numbers(vectors)).to(vectors.dtype());
+  return vectors + precise_matmul(vectors, identity - precise_matmul(adjoint(vectors), vectors)) * 0.5;
+}
+
 // XLA stops rotating at float32's precision whatever the dtype. What is left off the diagonal is so small that all the
 // remaining rotations can be made at once, to second order. Eigenvalues that nearly coincide are left as they are.
 Value refined_vectors(const Value& a, const Value& vectors, const Value& values) {
@@ -40,8 +47,8 @@ std::pair<Value, Value> eigh(const Value& a, std::string_view triangle, bool com
   // Which triangle to read, whether to sort, the most sweeps, and how small the rest must be beside the diagonal.
   const std::string config = text("1,1,", kMostSweeps, byte_width(values.dtype) == 4 ? ",1e-7" : ",2e-16");
   const Values results = custom_call("Eigh", {whole / scale}, {a.type(), values}, config);
-  const Value vectors =
-      values.dtype == DType::f64 ? refined_vectors(whole / scale, results[0], results[1]) : results[0];
+  Value vectors = orthonormalized(results[0]);
+  if (values.dtype == DType::f64) vectors = refined_vectors(whole / scale, vectors, results[1]);
   return {results[1] * squeeze(scale, -1), compute_vectors ? vectors : nothing};
 }
 const Lowering eigh_op{"_linalg_eigh", eigh};
