@@ -1,6 +1,7 @@
 """Saves the programs that the TPU compiler has priced, for `python -m benchmarks records FOLDER`.
 
-Run it from a built checkout of commit 8ae7c19, whose package and benchmarks it uses: python THIS_FILE FOLDER RECORD...
+Run it from a built checkout of commit 8ae7c19, whose package and benchmarks it uses: python THIS_FILE FOLDER RECORD
+Each record needs a process of its own, since what an earlier one left on the device would count as its.
 """
 
 import contextlib
@@ -58,6 +59,5 @@ def launches(record: str) -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    folder, *names = sys.argv[1:]
-    for name in names:
-        Path(folder, f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(launches(name)).encode()))
+    folder, name = sys.argv[1:]
+    Path(folder, f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(launches(name)).encode()))

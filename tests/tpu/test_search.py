@@ -55,6 +55,7 @@ def test_a_script_that_uses_one_device_runs_once():
 def test_a_script_that_more_devices_do_not_shrink_is_given_up():
     found, sizes = searched(lambda _: 200)
     assert found.verdict == "does not fit" and len(sizes) <= 3
+    assert "Larger ones than those listed were passed over" in found.notes[-1]
 
 
 def test_a_mesh_is_tried_on_no_more_than_a_host():

@@ -202,6 +202,11 @@ def search(
         if not searcher.trials:
             raise searcher.failures[_FIRST_WORLD_SIZE]
         found.notes.append("A step is the script's own: where each rank has its own batch, a larger slice's does more.")
+        if unfit := [option.generation for option in found.options if option.verdict == "does not fit"]:
+            found.notes.append(
+                f"No slice of {', '.join(unfit)} was found to hold it. Larger ones than those listed were passed "
+                "over: the runs foretell that they would not either, or the script cannot use them."
+            )
         found.notes += [
             f"With {size} devices {str(error).splitlines()[-1]}" for size, error in sorted(searcher.failures.items())
         ]

@@ -182,13 +182,13 @@ def _remedies(report: Findings) -> Section:
     parts: list[str | Table] = []
     for one in report.remedies:
         gains = []
-        if one.saved_bytes and one.saved_bytes > 0 and not report.fits:
-            gains.append(f"{size(one.saved_bytes)}, for a peak of about {size(report.peak_bytes - one.saved_bytes)}")
         if one.saved_seconds and one.saved_seconds > 0:
             gains.append(f"{duration(one.saved_seconds)} a step")
+        if one.saved_bytes and one.saved_bytes > 0 and not report.fits:
+            gains.append(f"{size(one.saved_bytes)}, for a peak of about {size(report.peak_bytes - one.saved_bytes)}")
         if gains:
             parts.append(
-                f"{one.action} That saves {', and '.join(gains)}." + f" See {_short(one.place)}." * bool(one.place)
+                f"{one.action} That saves {' and '.join(gains)}." + f" See {_short(one.place)}." * bool(one.place)
             )
     return Section("What to change (each alone, by our own estimate)", parts)
 
@@ -201,7 +201,7 @@ def _speed(report: Findings) -> Section:
     is_ours = report.source == "estimate"
     summary = (
         f"{_counted(len(compiled), 'program')} in {_counted(sum(one.runs for one in compiled), 'run')}: "
-        f"{'at least about' if is_ours else 'an estimated'} {duration(report.estimated_seconds)} on the device."
+        f"{'a bound of' if is_ours else 'an estimated'} {duration(report.estimated_seconds)} on the device."
     )
     if not is_ours:
         summary += f" Compiling took {duration(sum(one.compile_seconds for one in compiled))} on this host."
