@@ -1,6 +1,7 @@
 #include "pjrt/client.h"
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 #include "base/boxes.h"
@@ -50,10 +51,13 @@ void download_tiles(const Shards& shards, const Type& whole, void* destination) 
 struct ReadyCallback {
   const Plugin* plugin;
   std::function<void()> then;
+  // The plugin orders the handover too, but where ThreadSanitizer cannot see it.
+  std::atomic<bool> is_made = false;
 
   // It frees both. The event keeps its own copy of the error.
   static void call(PJRT_Error* error, void* self) {
     const std::unique_ptr<ReadyCallback> callback(static_cast<ReadyCallback*>(self));
+    std::ignore = callback->is_made.load(std::memory_order_acquire);
     if (error != nullptr) callback->plugin->free(error);
     callback->then();
   }
@@ -81,6 +85,7 @@ bool Event::is_ready() const {
 void Event::on_ready(std::function<void()> callback) const {
   const Plugin& plugin = *handle_.get_deleter().plugin;
   auto owned = std::make_unique<ReadyCallback>(&plugin, std::move(callback));
+  owned->is_made.store(true, std::memory_order_release);
   PJRT_CALL(plugin, PJRT_Event_OnReady, .event = handle_.get(), .callback = ReadyCallback::call,
             .user_arg = owned.get());
   std::ignore = owned.release();

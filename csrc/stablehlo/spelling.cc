@@ -115,10 +115,12 @@ Spelling spell_scatter(const attributes::Scatter& scatter, const Type& indices, 
       combiner_name(scatter.combiner, dtype)};
 }
 
-std::string comparison_attributes(const attributes::Compare& compare) {
+// The type of a comparison is optional, but without it StableHLO's constant folder takes integers for unsigned.
+std::string comparison_attributes(const attributes::Compare& compare, DType dtype) {
+  const char* const type = compare.is_total_order ? "TOTALORDER" : is_signed_integer(dtype) ? "SIGNED" : nullptr;
   return text("comparison_direction = ",
               choice("comparison_direction", {"EQ", "NE", "LT", "LE", "GT", "GE"}, compare.comparison),
-              compare.is_total_order ? ", compare_type = #stablehlo<comparison_type TOTALORDER>" : "");
+              type != nullptr ? text(", compare_type = #stablehlo<comparison_type ", type, ">") : "");
 }
 
 std::string triangular_solve_attributes(const TriangularSystem& system) {
@@ -159,7 +161,8 @@ Spelling spell(const Instruction& instruction, std::span<const Type* const> inpu
   const auto axis = [&] { return integer(instruction.as<Axis>().axis); };
   const auto axes = [&] { return array(instruction.as<Axes>().axes); };
   switch (instruction.op) {
-    case Op::compare: return {elementwise_name(Op::compare), comparison_attributes(instruction.as<Compare>())};
+    case Op::compare:
+      return {elementwise_name(Op::compare), comparison_attributes(instruction.as<Compare>(), input_types[0]->dtype)};
     case Op::constant: return {"stablehlo.constant", "value = " + syntax::dense(type, instruction.as<Literal>().bits)};
     case Op::iota: return {"stablehlo.iota", "iota_dimension = " + axis()};
     case Op::bitcast: return {"stablehlo.bitcast_convert"};

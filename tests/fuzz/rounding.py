@@ -121,7 +121,8 @@ class OtherRounding(TorchDispatchMode):
             return results + self._error_of_gate(args)
         if name in inexact.LONG_PRODUCTS and self._flushes:
             return self._underflowing(op, args, kwargs, results)
-        return self._overflowing(op, args, kwargs, results) if name in inexact.PRODUCTS else results
+        may_contract = name in inexact.PRODUCTS or name == "addcmul"
+        return self._overflowing(op, args, kwargs, results) if may_contract else results
 
     def _error_of_gate(self, args):
         """A gate such as 1 + erf(x) is known to a last place of 1, however small it is. Far out it is exact."""
@@ -132,9 +133,10 @@ class OtherRounding(TorchDispatchMode):
     def _overflowing(self, op, args, kwargs, results):
         """Where terms overflow, their order decides between NaN and the infinities of their signs."""
         sizes = _call(op, lambda x: x.double().abs().nan_to_num(0, 0) if _is_float(x) else x, args, kwargs)
-        excess = torch.where(sizes > _computed_in(args[0].dtype).max, math.inf, 0)
+        excess = torch.where(sizes.abs() > _computed_in(args[0].dtype).max, math.inf, 0)
         choices = [results, results + excess, results - excess, results + excess - excess]
-        return choices[self._choice(4) * self._strength]
+        chosen = torch.randint(4, (1, *results.shape), generator=self._source) * self._strength
+        return torch.stack(choices).gather(0, chosen)[0]
 
     def _underflowing(self, op, args, kwargs, results):
         """Where the small factors alone have a subnormal product, the order decides whether the result is 0."""

@@ -74,6 +74,17 @@ def test_a_product_has_one_value_for_all_its_readers(dtype):
     assert_matches_cpu(run, x, x.clone(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1, 200])
+def test_so_it_has_in_narrow_floats(dtype, size):
+    def run(x):
+        y = x.sqrt().square()
+        return y, 1 - y
+
+    y, difference = (result.cpu() for result in run((3686 + 2 * torch.arange(size)).to(dtype).to("tpu")))
+    assert difference.equal(1 - y)
+
+
 def test_so_it_has_in_a_small_loop_on_the_device():
     def run(*state):
         return while_loop(lambda turn, a, b: turn < 1, lambda turn, a, b: (turn + 1, a * a - b * b, b / 41), state)

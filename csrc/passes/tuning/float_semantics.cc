@@ -154,7 +154,9 @@ class Guard {
     if (from == DType::pred) return kMask;
     const Makers makers = inherited_makers(node);
     if (byte_width(node.dtype()) > byte_width(from)) return makers | kWidened;
-    return (makers & kWidened) != 0 ? makers : 0;
+    if ((makers & kWidened) != 0) return makers;
+    // Where the processor has float16 arithmetic, LLVM narrows a product and a sum to it, and then contracts them.
+    return node.dtype() == DType::f16 ? makers & kProduct : 0;
   }
 
   // Whether XLA can fold it.
