@@ -95,6 +95,14 @@ def test_so_it_has_in_a_small_loop_on_the_device():
     assert quotient.cpu().equal(x / 41)
 
 
+def test_a_sum_is_not_moved_into_an_indexed_one():
+    def run(x, index, update, small):
+        return x.index_add(0, index, update) + small, x.index_add(0, index, update * 1) + small.index_add(0, index, x)
+
+    x = torch.full((4, 3), 1e9)
+    assert_matches_cpu(run, x, torch.tensor([2, 0, 3, 1]), -x, torch.ones(4, 3))
+
+
 def test_attention_survives_masked_rows_and_huge_scores():
     def run(x, hidden):
         scores = (x @ x.mT).masked_fill(hidden, torch.finfo().min) * 48**-0.5

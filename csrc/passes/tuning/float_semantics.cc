@@ -24,6 +24,7 @@ constexpr Makers kPower = 16;
 constexpr Makers kMask = 32;
 // It came from a narrower float, so converting it back is no rounding.
 constexpr Makers kWidened = 64;
+constexpr Makers kScatter = 128;
 // A function that XLA builds from others may end in any of them.
 constexpr Makers kFunction = kProduct | kQuotient | kExponential | kPower;
 
@@ -101,7 +102,7 @@ class Guard {
   Makers harmful_makers(const Value& node, size_t i) const {
     const auto exponential_if_both = [&] { return i == 0 ? makers_of(node.input(1)) & kExponential : 0; };
     switch (node.op()) {
-      case Op::add:
+      case Op::add: return kConstant | kProduct | kScatter;
       case Op::sub: return kConstant | kProduct;
       case Op::mul: return kConstant | kMask | exponential_if_both();
       case Op::div: return i == 0 ? kQuotient | kMask : kConstant | kQuotient | kExponential | kPower;
@@ -139,6 +140,7 @@ class Guard {
       case Op::div: return kQuotient;
       case Op::exp: return kExponential | kProduct;
       case Op::sqrt: return kPower;
+      case Op::scatter: return kScatter;
       case Op::convert: return makers_of_conversion(node);
       case Op::dot:
       case Op::convolution: return has_single_terms(node) ? kProduct : 0;
