@@ -132,15 +132,15 @@ class Findings:
     tpu: Tpu
     command: str
     dry: bool
-    source: Literal["compiler", "estimate"] = "compiler"
     programs: list[Program] = field(default_factory=list)
     peak_bytes: int = 0
-    peak_range: tuple[int, int] | None = None
     # Where the peak is.
     largest_tensors: list[Tensors] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     # What limits the figures.
     notes: list[str] = field(default_factory=list)
+    source: Literal["compiler", "estimate"] = "compiler"
+    peak_range: tuple[int, int] | None = None
     step: Step | None = None
     # These three come from our own estimate, whatever the source.
     shares: list[Share] = field(default_factory=list)

@@ -49,7 +49,9 @@ class Reporter:
 
     def figures(self, target: Target, compiler: Compiler | None = None, progress: Progress | None = None) -> Report:
         """Without a compiler they are our own estimate's."""
-        report = Report(_describe(target, compiler), self._command, self._dry, "compiler" if compiler else "estimate")
+        report = Report(
+            _describe(target, compiler), self._command, self._dry, source="compiler" if compiler else "estimate"
+        )
         report.peak_bytes, tensors = self._at_end.held_bytes, _memory.grouped(self._at_end.held)
         notes = [ESTIMATE_NOTE] * (compiler is None) + [_DRY_NOTE] * self._dry
         unestimated_bytes = 0
