@@ -56,15 +56,21 @@ Spares& spares() {
 // Nobody waits for the lock, which in a forked child may belong to a thread that does not exist.
 std::unique_lock<std::mutex> try_lock() { return {spares().mutex, std::try_to_lock}; }
 
+bool is_aligned(const void* block, size_t alignment) { return reinterpret_cast<uintptr_t>(block) % alignment == 0; }
+
 // If none fits, as many bytes are released, so that keeping blocks does not raise the peak.
-void* take_spare(size_t bytes) {
+void* take_spare(size_t alignment, size_t bytes) {
   const auto lock = try_lock();
   if (!lock) return nullptr;
   Spares& all = spares();
-  const auto fit = all.by_size.lower_bound(bytes);
-  // The newest of its size may still be in the processor's cache.
-  if (fit != all.by_size.end() && fit->first - bytes <= bytes / 4)
-    return all.take(std::prev(all.by_size.upper_bound(fit->first)));
+  for (auto fit = all.by_size.lower_bound(bytes); fit != all.by_size.end() && fit->first - bytes <= bytes / 4;) {
+    const auto larger = all.by_size.upper_bound(fit->first);
+    // The newest of its size may still be in the processor's cache.
+    for (auto one = larger; one != fit;) {
+      if (is_aligned(*(--one)->second, alignment)) return all.take(one);
+    }
+    fit = larger;
+  }
   all.shrink_to(all.bytes - std::min(all.bytes, bytes));
   return nullptr;
 }
@@ -72,17 +78,19 @@ void* take_spare(size_t bytes) {
 }  // namespace
 
 int allocate_block(void** block, size_t alignment, size_t bytes) {
-  if (bytes < kLeastKeptBytes || alignment > kAlignment) return posix_memalign(block, alignment, bytes);
-  *block = take_spare(bytes);
+  if (bytes < kLeastKeptBytes) return posix_memalign(block, alignment, bytes);
+  // oneDNN asks for whole pages. If those were kept but never reused, they would pile up to the limit.
+  alignment = std::max(alignment, kAlignment);
+  *block = take_spare(alignment, bytes);
   if (*block != nullptr) return 0;
-  if (bytes < kLeastHugeBytes) return posix_memalign(block, kAlignment, bytes);
-  const int status = posix_memalign(block, kHugePage, bytes);
+  if (bytes < kLeastHugeBytes) return posix_memalign(block, alignment, bytes);
+  const int status = posix_memalign(block, std::max(alignment, kHugePage), bytes);
   if (status == 0) madvise(*block, bytes, MADV_HUGEPAGE);
   return status;
 }
 
 void free_block(void* block) {
-  const size_t bytes = reinterpret_cast<uintptr_t>(block) % kAlignment == 0 ? malloc_usable_size(block) : 0;
+  const size_t bytes = is_aligned(block, kAlignment) ? malloc_usable_size(block) : 0;
   if (bytes < kLeastKeptBytes || bytes > kMostSpareBytes) return std::free(block);
   const auto lock = try_lock();
   if (!lock) return std::free(block);

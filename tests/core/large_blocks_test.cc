@@ -32,6 +32,16 @@ BOOST_FIXTURE_TEST_CASE(a_freed_block_serves_one_request_of_about_its_size, NoSp
   std::free(third);
 }
 
+BOOST_FIXTURE_TEST_CASE(requests_for_whole_pages_do_not_pile_up, NoSpares) {
+  for (int turn = 0; turn < 20; ++turn) {
+    void* block = nullptr;
+    BOOST_TEST_REQUIRE(allocate_block(&block, 4096, 4 * kMegabyte) == 0);
+    BOOST_TEST(reinterpret_cast<uintptr_t>(block) % 4096 == 0);
+    free_block(block);
+  }
+  BOOST_TEST(spare_megabytes() == 4);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_request_that_no_spare_fits_releases_as_many_bytes, NoSpares) {
   for (void* block : {allocate(40), allocate(40), allocate(200)}) free_block(block);
   std::free(allocate(60));
