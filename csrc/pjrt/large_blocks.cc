@@ -9,6 +9,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <unordered_set>
 
 namespace systolic::pjrt {
 namespace {
@@ -27,6 +28,8 @@ struct Spares {
   using BySize = std::multimap<size_t, std::list<void*>::iterator>;
   BySize by_size;
   size_t bytes = 0;
+  // Only these are kept when freed. The plugin also frees blocks from malloc, which no request would ever take.
+  std::unordered_set<void*> lent;
 
   void keep(void* block, size_t size) {
     by_size.emplace(size, oldest_first.insert(oldest_first.end(), block));
@@ -75,12 +78,7 @@ void* take_spare(size_t alignment, size_t bytes) {
   return nullptr;
 }
 
-}  // namespace
-
-int allocate_block(void** block, size_t alignment, size_t bytes) {
-  if (bytes < kLeastKeptBytes) return posix_memalign(block, alignment, bytes);
-  // oneDNN asks for whole pages. If those were kept but never reused, they would pile up to the limit.
-  alignment = std::max(alignment, kAlignment);
+int allocate_large(void** block, size_t alignment, size_t bytes) {
   *block = take_spare(alignment, bytes);
   if (*block != nullptr) return 0;
   if (bytes < kLeastHugeBytes) return posix_memalign(block, alignment, bytes);
@@ -89,11 +87,20 @@ int allocate_block(void** block, size_t alignment, size_t bytes) {
   return status;
 }
 
+}  // namespace
+
+int allocate_block(void** block, size_t alignment, size_t bytes) {
+  if (bytes < kLeastKeptBytes) return posix_memalign(block, alignment, bytes);
+  const int status = allocate_large(block, std::max(alignment, kAlignment), bytes);
+  if (const auto lock = try_lock(); lock && status == 0) spares().lent.insert(*block);
+  return status;
+}
+
 void free_block(void* block) {
   const size_t bytes = is_aligned(block, kAlignment) ? malloc_usable_size(block) : 0;
-  if (bytes < kLeastKeptBytes || bytes > kMostSpareBytes) return std::free(block);
+  if (bytes < kLeastKeptBytes) return std::free(block);
   const auto lock = try_lock();
-  if (!lock) return std::free(block);
+  if (!lock || spares().lent.erase(block) == 0 || bytes > kMostSpareBytes) return std::free(block);
   spares().shrink_to(kMostSpareBytes - bytes);
   spares().keep(block, bytes);
 }

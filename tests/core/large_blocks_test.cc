@@ -42,6 +42,11 @@ BOOST_FIXTURE_TEST_CASE(requests_for_whole_pages_do_not_pile_up, NoSpares) {
   BOOST_TEST(spare_megabytes() == 4);
 }
 
+BOOST_FIXTURE_TEST_CASE(a_block_from_elsewhere_is_not_kept, NoSpares) {
+  free_block(std::aligned_alloc(64, 3 * kMegabyte));
+  BOOST_TEST(spare_megabytes() == 0);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_request_that_no_spare_fits_releases_as_many_bytes, NoSpares) {
   for (void* block : {allocate(40), allocate(40), allocate(200)}) free_block(block);
   std::free(allocate(60));
