@@ -11,6 +11,8 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "pjrt/plugin.h"
+
 namespace systolic::pjrt {
 namespace {
 
@@ -56,14 +58,17 @@ Spares& spares() {
   return *all;
 }
 
-// Nobody waits for the lock, which in a forked child may belong to a thread that does not exist.
-std::unique_lock<std::mutex> try_lock() { return {spares().mutex, std::try_to_lock}; }
+// Not held in a forked child, where it may belong to a thread that does not exist. Elsewhere it is waited for: a
+// request that went past the spares would add one more to them.
+std::unique_lock<std::mutex> lock_spares() {
+  return is_forked_child() ? std::unique_lock<std::mutex>() : std::unique_lock(spares().mutex);
+}
 
 bool is_aligned(const void* block, size_t alignment) { return reinterpret_cast<uintptr_t>(block) % alignment == 0; }
 
 // If none fits, as many bytes are released, so that keeping blocks does not raise the peak.
 void* take_spare(size_t alignment, size_t bytes) {
-  const auto lock = try_lock();
+  const auto lock = lock_spares();
   if (!lock) return nullptr;
   Spares& all = spares();
   for (auto fit = all.by_size.lower_bound(bytes); fit != all.by_size.end() && fit->first - bytes <= bytes / 4;) {
@@ -92,14 +97,14 @@ int allocate_large(void** block, size_t alignment, size_t bytes) {
 int allocate_block(void** block, size_t alignment, size_t bytes) {
   if (bytes < kLeastKeptBytes) return posix_memalign(block, alignment, bytes);
   const int status = allocate_large(block, std::max(alignment, kAlignment), bytes);
-  if (const auto lock = try_lock(); lock && status == 0) spares().lent.insert(*block);
+  if (const auto lock = lock_spares(); lock && status == 0) spares().lent.insert(*block);
   return status;
 }
 
 void free_block(void* block) {
   const size_t bytes = is_aligned(block, kAlignment) ? malloc_usable_size(block) : 0;
   if (bytes < kLeastKeptBytes) return std::free(block);
-  const auto lock = try_lock();
+  const auto lock = lock_spares();
   if (!lock || spares().lent.erase(block) == 0 || bytes > kMostSpareBytes) return std::free(block);
   spares().shrink_to(kMostSpareBytes - bytes);
   spares().keep(block, bytes);
@@ -117,10 +122,10 @@ bool can_allocate(size_t bytes) {
   return is_granted();
 }
 
-size_t spare_block_bytes() { return try_lock() ? spares().bytes : 0; }
+size_t spare_block_bytes() { return lock_spares() ? spares().bytes : 0; }
 
 void release_spare_blocks() {
-  if (const auto lock = try_lock()) spares().shrink_to(0);
+  if (const auto lock = lock_spares()) spares().shrink_to(0);
 }
 
 }  // namespace systolic::pjrt
