@@ -10,7 +10,8 @@ namespace systolic {
 // A step's nodes outgrow the processor's cache, and a walk over them spends its time waiting for memory.
 inline void prefetch(const Node& node) {
   constexpr size_t kLineBytes = 64;
-  for (size_t at = 0; at < sizeof(Node); at += kLineBytes) __builtin_prefetch(reinterpret_cast<const char*>(&node) + at);
+  for (size_t at = 0; at < sizeof(Node); at += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const char*>(&node) + at);
 }
 
 // The nodes that some roots need, inputs before their users, in an order that depends on the dataflow alone.
