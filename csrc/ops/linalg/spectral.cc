@@ -19,7 +19,7 @@ void require_finite(const Value& a) {
 // XLA's rotations each round the same way, so its vectors drift by about one last place for each row of the matrix.
 // One Newton-Schulz step takes that out.
 Value orthonormalized(const Value& vectors) {
-  const Value identity = eq(row_numbers(vectors), column_numbers(vectors)).to(vectors.dtype());
+  const Value identity = identity_matrices(batch_sizes(vectors), vectors.size(-1), vectors.size(-1), vectors.dtype());
   return vectors + precise_matmul(vectors, identity - precise_matmul(adjoint(vectors), vectors)) * 0.5;
 }
 

@@ -6,7 +6,7 @@
 //   As written                       Becomes                     So that
 //   a * b + c                        fma(a, b, c)                a * b has two values, and y - y.min() is negative
 //   x + C + D, C - x + D, x * C * D  x + (C + D), ...            1 - p + 1e-8 is 0 at p = 1
-//   scatter_add(x, u) + y        scatter_add(x + y, u)       y is lost where x and u cancel
+//   scatter_add(x, u) + y            scatter_add(x + y, u)       y is lost where x and u cancel
 //   x / C, mask / s                  x * (1 / C), ...            41 / 41 is below 1
 //   a / b / c, a / (b / c)           a / (b * c), a * c / b      a finite quotient overflows
 //   a / exp(b), a / sqrt(b), ...     a * exp(-b), a * rsqrt(b)   an overflow vanishes, and x / sqrt(x * x) exceeds 1
