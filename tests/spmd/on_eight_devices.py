@@ -1,5 +1,6 @@
 """Tests of torch.tpu.spmd. test_spmd.py runs them in a process that has eight devices."""
 
+import contextlib
 import copy
 import io
 
@@ -11,6 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support import counted
+from torch_systolic import _C
+from torch_systolic._host import hlo
+from torch_systolic._runtime.compile_check import lowering_for_tpu
 from torch_systolic.plan import plan
 
 spmd = torch.tpu.spmd
@@ -114,6 +118,58 @@ def test_generate_and_a_trainer_take_a_sharded_model(tmp_path):
     actual = run(model)
     assert spmd.sharding_of(model.lm_head.weight)[1] == ("tensor", "fsdp")
     torch.testing.assert_close(actual, run(llama(), use_cpu=True), **CLOSE)
+
+
+@contextlib.contextmanager
+def wide_all_reduces():
+    """Yields a list that gets the op of each all-reduce of 64-bit integers in the block's programs, tuned for a TPU."""
+    found = []
+    torch.tpu.synchronize()
+    with lowering_for_tpu():
+        _C.note_mesh_launches(True)
+        yield found
+        torch.tpu.synchronize()
+    launched = _C.note_mesh_launches(False)
+    assert launched
+    for program, _ in launched:
+        computations = {one.integer(5): one for one in hlo.module_in(program).messages(3)}
+        for step in (step for one in computations.values() for step in one.messages(2)):
+            types = {element.xla_name for element, _ in hlo.arrays_in(step.message(3))}
+            if step.text(2) in ("all-reduce", "reduce-scatter") and types & {"s64", "u64"}:
+                found += [op.text(2) for op in computations[step.integers(38)[0]].messages(2)[2:]]
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_tpu_is_asked_for_no_64_bit_maximum_or_minimum_between_devices():
+    # Few high words and both signs, so that either word may decide, and low words with their top bit set.
+    values = torch.randint(-(2**33), 2**33, (16, 8))
+    values[3, 0], values[5, 1] = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
+    index, start = torch.randint(4, (16, 8)), torch.randint(-(2**33), 2**33, (5, 8))
+
+    def extremes(values, index, start):
+        return [
+            *(extreme(values, axes) for extreme in (torch.amax, torch.amin) for axes in ((0,), (1,), (0, 1))),
+            *(start.scatter_reduce(0, index, values, how) for how in ("amax", "amin")),
+            start.index_reduce(0, index[:, 0], values, "amax"),
+            values.sum(0),
+        ]
+
+    with wide_all_reduces() as ops:
+        on_mesh = [spmd.mark_sharding(x.to("tpu"), line(), ("fsdp", None)) for x in (values, index)]
+        actual = [y.cpu() for y in extremes(*on_mesh, start.to("tpu"))]
+        with pytest.raises(IndexError, match=str(2**32 + 1)):
+            start.to("tpu")[on_mesh[1] * 0 + 2**32 + 1].cpu()
+    torch.testing.assert_close(actual, extremes(values, index, start))
+    assert set(ops) == {"add"}
+
+
+def test_a_trainers_step_and_generate_only_add_64_bit_integers_between_a_tpus_devices():
+    model = spmd.shard_module(llama(), grid())
+    with wide_all_reduces() as ops:
+        tokens = by_batch(grid())(torch.randint(64, (8, 8))) + 0
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model.eval().generate(tokens, max_new_tokens=3, do_sample=False).cpu()
+    assert set(ops) <= {"add"}
 
 
 def test_experts_over_an_axis():

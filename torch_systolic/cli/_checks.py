@@ -287,13 +287,16 @@ def narrow(device: str) -> list[Tensor]:
 @_check(1e-4, is_untried=True)
 def mesh(device: str) -> list[Tensor]:
     layer, x = nn.Linear(256, 128), _random(device, 64, 256)
+    # Few high words, so that the low words decide.
+    wide = torch.randint(-(2**33), 2**33, (64, 8)).to(device)
     if device != "cpu" and tpu.device_count() == 1:
         _remarks.append("nothing was partitioned, since there is one device")
     elif device != "cpu":
         line = tpu.spmd.Mesh(range(tpu.device_count()), (tpu.device_count(),))
         tpu.spmd.shard_module(layer, line)
         tpu.spmd.mark_sharding(x, line, (0, None))
-    return _with_gradients(layer.to(device)(x), *layer.parameters())
+        tpu.spmd.mark_sharding(wide, line, (0, None))
+    return [*_with_gradients(layer.to(device)(x), *layer.parameters()), wide.amax(0), wide.amin(0)]
 
 
 def _splash_only(*inputs: Tensor, is_causal: bool) -> Tensor:

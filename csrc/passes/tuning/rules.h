@@ -24,5 +24,7 @@ Value concatenation_in_groups(const Value& node);
 
 // For TPUs. It draws other bits, which still depend on the state and the flat index alone.
 Value random_bits_by_element(const Value& node);
+// For TPUs, on a mesh.
+Value wide_extreme_by_words(const Value& node);
 
 }  // namespace systolic::tuning

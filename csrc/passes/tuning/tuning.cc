@@ -21,6 +21,7 @@ std::vector<Rule> rules_for(Platform platform, bool is_on_mesh) {
       {concatenation_in_groups, is_lone_cpu},
       {pool_gradient_by_position, is_cpu},
       {random_bits_by_element, platform == Platform::tpu},
+      {wide_extreme_by_words, platform == Platform::tpu && is_on_mesh},
       {update_finished_before_write, true},
   };
   std::vector<Rule> rules;
