@@ -22,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -103,6 +103,19 @@ conformance: build $(VENV)/.group-test
 fuzz: build $(VENV)/.group-test
 	python -m tests.fuzz
 
+# The plugin that leads to the XLA of a later jaxlib, which needs a Python of its own.
+XLA_PLUGIN := build/xla/plugin.so
+PJRT_HEADERS = $(VENV)/lib/python*/site-packages/xla_plugins/xla_cpu_pjrt/include
+
+build/xla/.installed: tests/xla/requirements.txt | $(VENV)/.torch
+	$(BIN)/python tests/xla/install.py $(@D)
+	touch $@
+
+$(XLA_PLUGIN): tests/xla/plugin.cc tests/xla/connection.h | build/xla/.installed $(VENV)/.group-build
+	$(CXX) -std=c++20 -shared -fPIC -Icsrc -isystem $(PJRT_HEADERS) $< -o $@ -ldl
+
+xla-plugin: build/xla/.installed $(XLA_PLUGIN)
+
 gate: $(VENV)/.libtpu build $(VENV)/.group-test
 	pytest -m libtpu --numprocesses $(JOBS) --dist worksteal
 	python -m tests.tpu.gate --max-samples 24
@@ -159,8 +172,7 @@ lint: build-tests $(VENV)/.group-lint
 	@# Sources are checked in the parts that they are compiled in.
 	sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | grep -v /csrc/ | sort \
 	  | xargs --delimiter='\n' --max-procs $(JOBS) --max-args 1 clang-tidy --quiet -p $(BUILD)
-	clang-tidy --quiet tests/tpu/strict_*.cc -- -std=c++20 -Icsrc \
-	  -isystem $(VENV)/lib/python*/site-packages/xla_plugins/xla_cpu_pjrt/include
+	clang-tidy --quiet tests/tpu/strict_*.cc tests/xla/plugin.cc -- -std=c++20 -Icsrc -isystem $(PJRT_HEADERS)
 
 format: $(VENV)/.group-lint
 	ruff check --fix-only

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import torch
 
-from torch_systolic import _C
+from torch_systolic import tpu
 from torch_systolic._host import environment, formatting
 from torch_systolic.cli import _checks, info
 from torch_systolic.cli._errors import CommandError
@@ -61,6 +61,8 @@ def _check_device(names: list[str], arguments: argparse.Namespace) -> int:
             failures += 1
             verdict = f"FAILED  {formatting.one_line(error)}"
         print(f"{time.perf_counter() - began:5.1f} s  {verdict}", flush=True)
-    where = "a TPU" if _C.platform() == "tpu" else f"the platform {_C.platform()}, which is no TPU"
+    # A test's plugin may call its platform tpu.
+    kind = tpu.get_device_name()
+    where = "a TPU" if kind.startswith("TPU") else f"the platform {kind}, which is no TPU"
     print(f"{len(names) - failures} of {len(names)} checks passed on {where}")
     return 1 if failures else 0
