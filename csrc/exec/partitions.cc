@@ -3,59 +3,11 @@
 #include <algorithm>
 
 #include "base/boxes.h"
+#include "exec/reported_sharding.h"
 #include "pjrt/placeholder.h"
-#include "pjrt/protobuf.h"
 
 namespace systolic::exec {
 namespace {
-
-// Field numbers, from xla/service/hlo.proto and xla/xla_data.proto.
-enum : uint8_t { kModule = 1, kOutputSharding = 12 };
-enum : uint8_t { kTiles = 3, kDeviceOrder = 4, kMembers = 5, kIotaSizes = 9, kIotaOrder = 10 };
-
-// The partition of each tile, in row-major order. XLA lists them, or gives them as a transposed range.
-std::vector<int64_t> partitions_by_tile(const pjrt::MessageReader& message) {
-  std::vector<int64_t> partitions = message.integers(kDeviceOrder);
-  if (!partitions.empty()) return partitions;
-  const Dims sizes(std::span<const int64_t>(message.integers(kIotaSizes)));
-  const Dims strides = contiguous_strides(sizes);
-  partitions = {0};
-  for (const int64_t axis : message.integers(kIotaOrder)) {
-    for (const int64_t major : std::exchange(partitions, {})) {
-      for (int64_t i = 0; i < sizes[axis]; ++i) partitions.push_back(major + i * strides[axis]);
-    }
-  }
-  return partitions;
-}
-
-// One step along an axis of the mesh moves to another tile along one dimension, or else to a replica.
-Sharding sharding_from(const pjrt::MessageReader& message, const Mesh& mesh, const Type& type) {
-  const Dims tiles(std::span<const int64_t>(message.integers(kTiles)));
-  if (tiles.empty()) return {};
-  const std::vector<int64_t> partitions = partitions_by_tile(message);
-  const Dims tile_strides = contiguous_strides(tiles);
-  const auto tile_of = [&](int64_t partition, int64_t dimension) {
-    return (std::ranges::find(partitions, partition) - partitions.begin()) / tile_strides[dimension] % tiles[dimension];
-  };
-  const Dims steps = contiguous_strides(mesh.axes);
-  Sharding sharding;
-  for (int64_t dimension = 0; dimension < type.rank(); ++dimension) {
-    Dims axes = range(std::ssize(steps));
-    std::ranges::sort(axes, std::greater{}, [&](int64_t axis) { return tile_of(steps[axis], dimension); });
-    for (const int64_t axis : axes) {
-      if (tile_of(steps[axis], dimension) > 0) sharding.splits.push_back({dimension, axis});
-    }
-  }
-  bool is_understood = sharding.fitted(mesh, type.shape) == sharding;
-  for (int64_t partition = 0; is_understood && partition < mesh.size(); ++partition) {
-    const Dims start = sharding.tile_start(mesh, type.shape, partition);
-    for (int64_t i = 0; i < type.rank(); ++i)
-      is_understood &= start[i] * tiles[i] == tile_of(partition, i) * type.shape[i];
-  }
-  check(is_understood, "XLA cut a result of ", type, " into the tiles ", tiles,
-        ", which do not follow the mesh's axes");
-  return sharding;
-}
 
 std::vector<char> on_host(Executor& executor, const pjrt::Buffer& buffer) {
   std::vector<char> bytes(buffer.type().bytes());
@@ -102,18 +54,12 @@ std::shared_ptr<pjrt::Buffer> gathered(Executor& executor, const pjrt::Buffer& b
 }
 
 std::vector<Sharding> output_shardings(const pjrt::Executable& loaded, const Program& program) {
-  const std::string bytes = loaded.optimized_program();
-  std::vector<Sharding> shardings(program.outputs().size());
   const Mesh& mesh = *program.placement()->mesh;
-  if (mesh.size() == 1) return shardings;
-  const auto all = pjrt::MessageReader(bytes).messages(kModule).at(0).messages(kOutputSharding);
-  check(all.size() == 1, "the PJRT plugin does not say how it has sharded a program's results");
-  const std::vector<pjrt::MessageReader> members = all[0].messages(kMembers);
+  if (mesh.size() == 1) return std::vector<Sharding>(program.outputs().size());
   const std::vector<Instruction> instructions = program.instructions();
-  for (size_t i = 0; i < shardings.size(); ++i)
-    shardings[i] =
-        sharding_from(members.empty() ? all[0] : members.at(i), mesh, instructions[program.outputs()[i]].type);
-  return shardings;
+  std::vector<Type> types;
+  for (const int64_t position : program.outputs()) types.push_back(instructions[position].type);
+  return reported_shardings(loaded.optimized_program(), loaded.output_shapes(), mesh, types);
 }
 
 pjrt::Launch launch_on_mesh(Executor& executor, const Executable& executable, const Inputs& inputs,

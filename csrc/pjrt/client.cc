@@ -48,6 +48,18 @@ void download_tiles(const Shards& shards, const Type& whole, void* destination) 
   }
 }
 
+Handle<PJRT_Executable> program_in(const Handle<PJRT_LoadedExecutable>& loaded) {
+  const Plugin& plugin = *loaded.get_deleter().plugin;
+  return {PJRT_CALL(plugin, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = loaded.get()).executable,
+          {&plugin}};
+}
+
+// A Buffer of null would pass for a dry run's placeholder.
+std::shared_ptr<Buffer> given_buffer(const Device& device, PJRT_Buffer* raw, const Type& type) {
+  check(raw != nullptr, "the PJRT plugin reports success, but gave no buffer for an array of ", type);
+  return std::make_shared<Buffer>(device, raw, type);
+}
+
 struct ReadyCallback {
   const Plugin* plugin;
   std::function<void()> then;
@@ -111,12 +123,9 @@ void Event::wait(bool is_interruptible) const {
 }
 
 std::optional<int64_t> Device::memory_limit() const {
-  try {
-    const auto stats = PJRT_CALL(*plugin, PJRT_Device_MemoryStats, .device = raw);
-    if (stats.bytes_limit_is_set) return stats.bytes_limit;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the call is optional.
-  }
-  return std::nullopt;
+  const auto stats = PJRT_CALL_IF_IMPLEMENTED(*plugin, PJRT_Device_MemoryStats, .device = raw);
+  if (!stats || !stats->bytes_limit_is_set) return std::nullopt;
+  return stats->bytes_limit;
 }
 
 Buffer::Buffer(const Device& device, PJRT_Buffer* raw, Type type)
@@ -158,7 +167,7 @@ bool Buffer::is_consumed() const {
 std::shared_ptr<Buffer> Buffer::copy_to(const Device& device) const {
   if (is_placeholder(*this)) return placeholder(device, type_);
   const auto copy = PJRT_CALL(*device.plugin, PJRT_Buffer_CopyToDevice, .buffer = raw(), .dst_device = device.raw);
-  return std::make_shared<Buffer>(device, copy.dst_buffer, type_);
+  return given_buffer(device, copy.dst_buffer, type_);
 }
 
 const Buffer& Buffer::replica_on(const Device& device) const {
@@ -178,24 +187,34 @@ std::string optimized_program(const Plugin& plugin, PJRT_Executable* executable)
   PJRT_CALL(plugin, PJRT_Executable_OptimizedProgram, .executable = executable, .program = &program);
   const std::string_view format(program.format, program.format_size);
   check(format == "hlo_with_config", "the PJRT plugin gave its optimised program in the unknown format ", format);
+  code.resize(std::min(code.size(), program.code_size));
   return code;
 }
 
 std::string Executable::optimized_program() const {
   const Plugin& plugin = *handle_.get_deleter().plugin;
-  const Handle<PJRT_Executable> program(
-      PJRT_CALL(plugin, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = handle_.get()).executable, {&plugin});
+  const Handle<PJRT_Executable> program = program_in(handle_);
   return pjrt::optimized_program(plugin, program.get());
 }
 
-Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* raw) : handle_(raw, {&plugin}) {
-  try {
-    const Handle<PJRT_Executable> program(
-        PJRT_CALL(plugin, PJRT_LoadedExecutable_GetExecutable, .loaded_executable = raw).executable, {&plugin});
-    const auto stats = PJRT_CALL(plugin, PJRT_Executable_GetCompiledMemoryStats, .executable = program.get());
-    working_bytes_ = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the call is optional.
+std::vector<Dims> Executable::output_shapes() const {
+  const Plugin& plugin = *handle_.get_deleter().plugin;
+  const Handle<PJRT_Executable> program = program_in(handle_);
+  const auto found = PJRT_CALL(plugin, PJRT_Executable_OutputDimensions, .executable = program.get());
+  std::vector<Dims> shapes;
+  const int64_t* sizes = found.dims;
+  for (const size_t rank : std::span(found.dim_sizes, found.num_outputs)) {
+    shapes.emplace_back(std::span(sizes, rank));
+    sizes += rank;
   }
+  return shapes;
+}
+
+Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* raw) : handle_(raw, {&plugin}) {
+  const Handle<PJRT_Executable> program = program_in(handle_);
+  const auto stats =
+      PJRT_CALL_IF_IMPLEMENTED(plugin, PJRT_Executable_GetCompiledMemoryStats, .executable = program.get());
+  if (stats) working_bytes_ = stats->temp_size_in_bytes + stats->output_size_in_bytes - stats->alias_size_in_bytes;
 }
 
 Launch Executable::launch(const Device& device, std::span<PJRT_Buffer* const> inputs, std::span<const int64_t> withheld,
@@ -214,7 +233,7 @@ Launch Executable::launch(const Device& device, std::span<PJRT_Buffer* const> in
   Launch result{{}, std::make_shared<Event>(*device.plugin, done)};
   result.outputs.reserve(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    result.outputs.push_back(std::make_shared<Buffer>(device, outputs[i], *output_types[i]));
+    result.outputs.push_back(given_buffer(device, outputs[i], *output_types[i]));
   }
   return result;
 }
@@ -242,7 +261,7 @@ std::vector<Launch> Executable::launch(std::span<const Device* const> devices,
   for (size_t i = 0; i < devices.size(); ++i) {
     launches[i].done = std::make_shared<Event>(plugin, done[i]);
     for (size_t j = 0; j < tile_types.size(); ++j)
-      launches[i].outputs.push_back(std::make_shared<Buffer>(*devices[i], outputs[i][j], tile_types[j]));
+      launches[i].outputs.push_back(given_buffer(*devices[i], outputs[i][j], tile_types[j]));
   }
   return launches;
 }
@@ -267,7 +286,7 @@ std::shared_ptr<Buffer> Client::upload(const Device& device, const Type& type, c
       PJRT_CALL(plugin_, PJRT_Client_BufferFromHostBuffer, .client = handle_.get(), .data = data,
                 .type = buffer_type(type.dtype), .dims = type.shape.data(), .num_dims = type.shape.size(),
                 .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device.raw);
-  auto buffer = std::make_shared<Buffer>(device, copy.buffer, type);
+  auto buffer = given_buffer(device, copy.buffer, type);
   await_copy(plugin_, copy.done_with_host_buffer);
   return buffer;
 }

@@ -127,6 +127,8 @@ class Executable {
   std::vector<Launch> launch(std::span<const Device* const> devices,
                              const std::vector<std::vector<PJRT_Buffer*>>& inputs, std::span<const int64_t> withheld,
                              const std::vector<Type>& tile_types) const;
+  // On each of its devices.
+  std::vector<Dims> output_shapes() const;
   // As xla.HloModuleProtoWithConfig.
   std::string optimized_program() const;
   // Only a client with the same Client::fingerprint() can load it.
@@ -151,7 +153,7 @@ class Client {
   std::shared_ptr<Executable> compile(std::string_view stablehlo, std::string_view options) const;
   // `serialized` is trusted: it holds machine code.
   std::shared_ptr<Executable> load(std::string_view serialized) const;
-  // The plugin's build and the kind of its devices, as lines of text.
+  // The plugin's build, the kind of its devices and how they are linked, as lines of text.
   std::string fingerprint() const;
 
  private:

@@ -21,12 +21,9 @@ Attributes describe(const Device& device) {
 }
 
 std::map<std::string, int64_t> memory_statistics(const Device& device) {
-  PJRT_Device_MemoryStats_Args stats;
-  try {
-    stats = PJRT_CALL(*device.plugin, PJRT_Device_MemoryStats, .device = device.raw);
-  } catch (const Error&) {  // The call is optional.
-    return {};
-  }
+  const auto reply = PJRT_CALL_IF_IMPLEMENTED(*device.plugin, PJRT_Device_MemoryStats, .device = device.raw);
+  if (!reply) return {};
+  const PJRT_Device_MemoryStats_Args& stats = *reply;
   std::map<std::string, int64_t> all{{"bytes_in_use", stats.bytes_in_use}};
 #define SYSTOLIC_ADD(name) \
   if (stats.name##_is_set) all[#name] = stats.name

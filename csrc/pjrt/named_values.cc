@@ -2,6 +2,8 @@
 
 #include <pjrt_c_api.h>
 
+#include "base/error.h"
+
 namespace systolic::pjrt {
 namespace {
 
@@ -34,7 +36,8 @@ Attribute attribute(const PJRT_NamedValue& named) {
     case PJRT_NamedValue_kInt64List:
       return std::vector(named.int64_array_value, named.int64_array_value + named.value_size);
   }
-  return std::string("of a type that this version cannot read");
+  fail(ErrorKind::runtime, "the PJRT plugin gives ", std::string_view(named.name, named.name_size), " the type ",
+       static_cast<int>(named.type), ", which this version cannot read; install the plugin that torch-systolic pins");
 }
 
 }  // namespace

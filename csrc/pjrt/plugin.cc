@@ -36,13 +36,30 @@ void Plugin::raise_if(PJRT_Error* error) const {
   PJRT_Error_Message_Args message{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error};
   api_->PJRT_Error_Message(&message);
   const std::string copy(message.message, message.message_size);
-  PJRT_Error_GetCode_Args code{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
-  if (PJRT_Error* unknown = api_->PJRT_Error_GetCode(&code)) free(unknown);
+  const PJRT_Error_Code code = code_of(error);
   free(error);
+  // XLA's words for a struct that lacks fields which the plugin needs.
+  if (copy.starts_with("Unexpected PJRT_") && copy.find(" size: expected") != std::string::npos) {
+    const PJRT_Api_Version& theirs = api_->pjrt_api_version;
+    fail(
+        ErrorKind::runtime, "the plugin is too new for this torch-systolic: it speaks PJRT ", theirs.major_version, ".",
+        theirs.minor_version, " and refuses a call of ", PJRT_API_MAJOR, ".", PJRT_API_MINOR,
+        ". Install the pinned libtpu with `pip install \"torch-systolic[tpu]\"` and unset TPU_LIBRARY_PATH, or upgrade "
+        "torch-systolic. The plugin says: ",
+        copy);
+  }
   // The CPU plugin passes a failed allocation on under another code.
   const bool lacks_memory =
-      code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED || copy.find("Out of memory") != std::string::npos;
+      code == PJRT_Error_Code_RESOURCE_EXHAUSTED || copy.find("Out of memory") != std::string::npos;
   throw Error(lacks_memory ? ErrorKind::out_of_memory : ErrorKind::runtime, copy);
+}
+
+PJRT_Error_Code Plugin::code_of(PJRT_Error* error) const {
+  PJRT_Error_GetCode_Args args{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
+  PJRT_Error* failure = api_->PJRT_Error_GetCode(&args);
+  if (failure == nullptr) return args.code;
+  free(failure);
+  return PJRT_Error_Code_UNKNOWN;
 }
 
 void Plugin::free(PJRT_Error* error) const {

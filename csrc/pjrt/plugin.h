@@ -4,6 +4,7 @@
 #include <pjrt_c_api.h>
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "base/error.h"
@@ -26,11 +27,24 @@ class Plugin {
     return args;
   }
 
+  // Use PJRT_CALL_IF_IMPLEMENTED.
+  template <class Args>
+  std::optional<Args> call_if_implemented(PJRT_Error* (*PJRT_Api::*function)(Args*), size_t offset, Args args) const {
+    if (offset >= api_->struct_size || api_->*function == nullptr) return std::nullopt;
+    PJRT_Error* error = (api_->*function)(&args);
+    if (error == nullptr) return args;
+    if (code_of(error) != PJRT_Error_Code_UNIMPLEMENTED) raise_if(error);
+    free(error);
+    return std::nullopt;
+  }
+
   // Frees the error and throws it. Running out of memory keeps its kind.
   void raise_if(PJRT_Error* error) const;
   void free(PJRT_Error* error) const;
 
  private:
+  PJRT_Error_Code code_of(PJRT_Error* error) const;
+
   const PJRT_Api* api_ = nullptr;
 };
 
@@ -39,6 +53,11 @@ class Plugin {
 #define PJRT_CALL(plugin, function, ...)                                      \
   (plugin).call(&PJRT_Api::function, offsetof(PJRT_Api, function), #function, \
                 function##_Args{.struct_size = function##_Args_STRUCT_SIZE, __VA_ARGS__})
+
+// The same for a function that a plugin need not have. It gives nothing then, and any other failure still raises.
+#define PJRT_CALL_IF_IMPLEMENTED(plugin, function, ...)                           \
+  (plugin).call_if_implemented(&PJRT_Api::function, offsetof(PJRT_Api, function), \
+                               function##_Args{.struct_size = function##_Args_STRUCT_SIZE, __VA_ARGS__})
 
 // The same for destructors, which must not throw.
 #define PJRT_CALL_OR_WARN(plugin, function, ...) \

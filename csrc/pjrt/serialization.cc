@@ -5,6 +5,7 @@
 
 #include "base/digest.h"
 #include "pjrt/client.h"
+#include "pjrt/description.h"
 #include "pjrt/plugin.h"
 
 namespace systolic::pjrt {
@@ -61,6 +62,33 @@ std::string build_of(const Plugin& plugin) {
   return hex_digest(digests);
 }
 
+std::optional<std::string> serialized_topology(const Plugin& plugin, PJRT_Client* client) {
+  const auto own = PJRT_CALL_IF_IMPLEMENTED(plugin, PJRT_Client_TopologyDescription, .client = client);
+  if (!own) return std::nullopt;
+  const auto found = PJRT_CALL_IF_IMPLEMENTED(plugin, PJRT_TopologyDescription_Serialize, .topology = own->topology);
+  if (!found) return std::nullopt;
+  const std::unique_ptr<PJRT_SerializedTopology, void (*)(PJRT_SerializedTopology*)> owner(
+      found->serialized_topology, found->serialized_topology_deleter);
+  return std::string(found->serialized_bytes, found->serialized_bytes_size);
+}
+
+// The compiler lays collectives out along the links of a slice, so slices of 2x8 and 4x4 need different executables.
+// Where the plugin does not serialize its topology, the places of all hosts' devices stand for it.
+std::string topology_of(const Plugin& plugin, PJRT_Client* client) {
+  if (const auto serialized = serialized_topology(plugin, client)) return hex_digest(*serialized);
+  const auto all = PJRT_CALL(plugin, PJRT_Client_Devices, .client = client);
+  std::string places;
+  for (PJRT_Device* device : std::span(all.devices, all.num_devices)) {
+    const Attributes own =
+        describe(plugin, PJRT_CALL(plugin, PJRT_Device_GetDescription, .device = device).device_description);
+    for (const auto& [name, value] : own) {
+      if (const auto* list = std::get_if<std::vector<int64_t>>(&value)) places += text(name, Dims(std::span(*list)));
+      if (const auto* number = std::get_if<int64_t>(&value)) places += text(name, "=", *number);
+    }
+  }
+  return hex_digest(places);
+}
+
 // glibc widens a new thread's heap by a system call for each page, and leaves it wide after it has been freed. Loading
 // takes some 30 times the serialized size in small objects, so it pays to widen the heap in large steps first.
 void widen_heap(size_t bytes) {
@@ -97,10 +125,12 @@ std::string Client::fingerprint() const {
   const auto kind = PJRT_CALL(plugin_, PJRT_DeviceDescription_Kind, .device_description = device.device_description);
   std::string version_line(version.platform_version, version.platform_version_size);
   std::ranges::replace(version_line, '\n', ' ');
+  // The CPU plugin's devices are threads, so a program serves however many of them there are.
+  const std::string topology = platform_ == "cpu" ? "" : text("topology: ", topology_of(plugin_, handle_.get()), "\n");
   const PJRT_Api_Version& api = plugin_.api().pjrt_api_version;
   return text("platform: ", platform_, "\nplugin version: ", version_line, "\nplugin build: ", build_of(plugin_),
               "\nPJRT API: ", api.major_version, ".", api.minor_version,
-              "\ndevice kind: ", std::string_view(kind.device_kind, kind.device_kind_size), "\n");
+              "\ndevice kind: ", std::string_view(kind.device_kind, kind.device_kind_size), "\n", topology);
 }
 
 }  // namespace systolic::pjrt

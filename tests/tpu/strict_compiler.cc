@@ -6,7 +6,6 @@
 //   - it refuses two forms that libtpu is known to refuse, and nothing else.
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <map>
 #include <sstream>
 
@@ -64,15 +63,6 @@ PJRT_Error* destroy_topology(PJRT_TopologyDescription_Destroy_Args* args) {
   return nullptr;
 }
 
-std::string sized_field(uint64_t number, std::string_view contents) {
-  std::string field;
-  for (uint64_t value : {(number << 3) | 2, uint64_t{contents.size()}}) {
-    for (; value >= 0x80; value >>= 7) field += static_cast<char>(value | 0x80);
-    field += static_cast<char>(value);
-  }
-  return field.append(contents);
-}
-
 // Field numbers are those of compile_options.proto.
 std::string options_for_cpu(std::string_view options) {
   constexpr uint64_t kOverrides = 7;
@@ -120,15 +110,6 @@ PJRT_Error* destroy_executable(PJRT_Executable_Destroy_Args* args) {
   return error;
 }
 
-std::string with_each(std::string_view message, uint64_t number,
-                      const std::function<std::string(std::string_view)>& change) {
-  std::string changed;
-  for (const Field& field : fields_of(message)) {
-    changed += field.number == number ? sized_field(number, change(field.contents)) : std::string(field.whole);
-  }
-  return changed;
-}
-
 // Field numbers are those of hlo.proto.
 std::string with_cycles(std::string_view module_with_config) {
   enum : uint8_t { kModule = 1, kComputations = 3, kInstructions = 2, kOpcode = 2, kBackendConfig = 43 };
@@ -150,7 +131,7 @@ PJRT_Error* optimized_program(PJRT_Executable_OptimizedProgram_Args* args) {
   std::string code(own.code_size, '\0');
   own.code = code.data();
   INNER(PJRT_Executable_OptimizedProgram, .executable = args->executable, .program = &own);
-  code = with_cycles(code);
+  code = with_named_shardings(with_cycles(code));
   PJRT_Program& theirs = *args->program;
   if (theirs.code != nullptr) {
     if (theirs.code_size < code.size())

@@ -3,7 +3,8 @@
 //   - buffers are not host-readable, and come back column-major unless a layout is given;
 //   - memory is tiled, so it runs out sooner than sizes suggest;
 //   - a program may take no more than 2000 arguments unless they are tupled;
-//   - a launch fails unless every device that its program names launches it too.
+//   - a launch fails unless every device that its program names launches it too;
+//   - shardings are reported by the names of a mesh's axes.
 // Its variables:
 //   STRICT_INNER          the CPU plugin's path
 //   STRICT_BYTES          the memory
@@ -229,16 +230,19 @@ PJRT_Error* wait_for_other_devices(PJRT_LoadedExecutable* executable, PJRT_Devic
 PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   if (PJRT_Error* error = wait_for_other_devices(args->executable, args->execute_device)) return error;
   if (PJRT_Error* error = inner->PJRT_LoadedExecutable_Execute(args)) return error;
-  for (size_t i = 0; i < args->num_args; ++i) {
-    PJRT_Buffer* input = args->argument_lists[0][i];
+  for (size_t i = 0; i < args->num_devices * args->num_args; ++i) {
+    PJRT_Buffer* input = args->argument_lists[i / args->num_args][i % args->num_args];
     if (INNER(PJRT_Buffer_IsDeleted, .buffer = input).is_deleted) release(input);
   }
   PJRT_Executable* program =
       INNER(PJRT_LoadedExecutable_GetExecutable, .loaded_executable = args->executable).executable;
   const size_t outputs = INNER(PJRT_Executable_NumOutputs, .executable = program).num_outputs;
   INNER(PJRT_Executable_Destroy, .executable = program);
-  PJRT_Error* error = claim({args->output_lists[0], args->output_lists[0] + outputs});
-  if (error != nullptr) await_inner(args->device_complete_events[0]);
+  std::vector<PJRT_Buffer*> made;
+  for (size_t i = 0; i < args->num_devices; ++i)
+    made.insert(made.end(), args->output_lists[i], args->output_lists[i] + outputs);
+  PJRT_Error* error = claim(made);
+  if (error != nullptr) std::for_each_n(args->device_complete_events, args->num_devices, await_inner);
   return error;
 }
 
@@ -373,6 +377,7 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   serve_buffers(api);
   serve_client(api);
   serve_compiler(api);
+  serve_replies(api);
   return &api;
 }
 

@@ -20,7 +20,7 @@ def run_on_chips(strict_libtpu, make_host):
         code = textwrap.dedent(prelude) + textwrap.dedent(code)
         # The CPU plugin behind it is given a TPU's options, and would drop the barriers that it needs.
         environment["XLA_FLAGS"] = "--xla_disable_hlo_passes=cse_barrier_expander"
-        return run_python(code, **strict_libtpu, TORCH_TPU_PLATFORM="", TORCH_TPU_CACHE="0", **environment)
+        return run_python(code, **strict_libtpu, TORCH_TPU_PLATFORM="", **{"TORCH_TPU_CACHE": "0", **environment})
 
     return run
 
@@ -87,6 +87,67 @@ def test_properties_statistics_and_traces_come_from_the_plugin(run_on_chips, tmp
     assert trace.read_bytes() == b"\x0a\x11\x12\x0d/device:TPU:0\x08\x00"
 
 
+def test_shardings_are_read_in_libtpus_form_and_a_reply_that_is_not_understood_raises(run_on_chips):
+    run_on_chips(
+        """
+        import os
+        from torch_systolic.cli import _checks
+        spmd = torch.tpu.spmd
+        mesh = spmd.Mesh([2, 0, 3, 1], (2, 2), ("x", "y"))
+
+        def doubled(rows, spec=("x", None)):
+            host = torch.randn(rows, 4)
+            result = spmd.mark_sharding(host.to("tpu"), mesh, spec) * 2
+            assert torch.equal(result.cpu(), host * 2) and spmd.sharding_of(result)[1] == spec
+
+        for spec in (("x", "y"), ("y", "x"), (None, "y"), (("y", "x"), None), (None, None)):
+            doubled(4, spec)
+        _checks.run("mesh")
+
+        on_device = torch.ones(3, requires_grad=True).to("tpu")
+        for fault, action, message in [
+            ("unreduced", lambda: doubled(8), "cannot read: its NamedSharding has the field 5"),
+            ("replicated", lambda: doubled(12), r"gives each device float32.12, 4. .* program makes .6, 4."),
+            ("larger struct", lambda: doubled(16), r"too new.*torch-systolic.tpu..*Unexpected PJRT_Client_Compile"),
+            ("sizes", lambda: doubled(20), "the sizes are broken"),
+            ("statistics", torch.tpu.memory_stats, "the statistics are broken"),
+            ("attribute", torch.tpu.get_device_properties, "gives coords the type 5"),
+            ("no buffer", lambda: on_device.to("tpu:1").cpu(), "gave no buffer"),
+        ]:
+            os.environ["STRICT_FAULT"] = fault
+            with pytest.raises(RuntimeError, match=message):
+                action()
+        os.environ["STRICT_FAULT"] = "no statistics"
+        assert "pjrt.bytes_in_use" not in torch.tpu.memory_stats()
+        doubled(24)
+    """,
+        TORCH_TPU_SIZE_BUCKETS="0",
+    )
+
+
+def test_a_program_from_a_slice_of_another_shape_is_not_loaded(run_on_chips, tmp_path):
+    child = run_on_chips(
+        """
+        import os
+        from torch_systolic import _C
+        from torch_systolic._runtime import cache
+        torch.tpu.init()
+        for topology in ("2x8", "4x4", "2x8"):
+            # What a new process on that slice would start with.
+            os.environ["STRICT_TOPOLOGY"] = topology
+            cache.start(cache.Settings.from_environment())
+            _C.forget_executables()
+            torch.tpu.reset_stats()
+            assert torch.arange(4.0, device="tpu").exp2().sum().item() == 15
+            print(torch.tpu.stats()["compilations"], torch.tpu.stats()["disk_hits"])
+        """,
+        TORCH_TPU_CACHE="1",
+        TORCH_TPU_CACHE_PRELOAD="0",
+        TORCH_TPU_CACHE_DIR=str(tmp_path / "cache"),
+    )
+    assert child.stdout.splitlines() == ["1 0", "1 0", "0 1"]
+
+
 def test_a_chip_that_cannot_be_opened_never_means_the_cpu(run_on_chips):
     run_on_chips(
         """
@@ -118,11 +179,11 @@ def test_the_selftest_passes_and_names_what_is_wrong(run_on_chips):
     child = run_on_chips("""
         from torch_systolic import cli
         from torch_systolic.cli import _checks
-        assert cli.main(["selftest", *(_checks.CHECKS.keys() - {"arguments", "compiled", "mesh", "splash"})]) == 0
+        assert cli.main(["selftest", *(_checks.CHECKS.keys() - {"arguments", "compiled", "splash"})]) == 0
         assert cli.main(["selftest", "absent"]) == 2
         torch.Tensor.__matmul__ = lambda a, b: a.mm(b) if a.is_cpu else a.bfloat16().float().mm(b)
         assert cli.main(["selftest", "matmul"]) == 1
     """)
-    count = len(_checks.CHECKS) - 4
+    count = len(_checks.CHECKS) - 3
     assert f"{count} of {count} checks passed" in child.stdout
     assert "FAILED  AssertionError: result 0, torch.float32 [200, 100], is off by" in child.stdout

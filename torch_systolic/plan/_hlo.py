@@ -5,28 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch_systolic._host import hlo
 from torch_systolic._host.protobuf import Message
 
-# xla.PrimitiveType: its name, the name that PyTorch users know, its bytes, and its name in MLIR.
-ELEMENTS = {
-    1: ("pred", "bool", 1),
-    2: ("s8", "int8", 1),
-    3: ("s16", "int16", 2),
-    4: ("s32", "int32", 4),
-    5: ("s64", "int64", 8),
-    6: ("u8", "uint8", 1),
-    7: ("u16", "uint16", 2),
-    8: ("u32", "uint32", 4),
-    9: ("u64", "uint64", 8),
-    10: ("f16", "float16", 2),
-    11: ("f32", "float32", 4),
-    12: ("f64", "float64", 8),
-    15: ("c64", "complex64", 8),
-    16: ("bf16", "bfloat16", 2),
-    18: ("c128", "complex128", 16),
-    19: ("f8e5m2", "float8_e5m2", 1),
-    20: ("f8e4m3fn", "float8_e4m3fn", 1),
-}
 _CYCLES = re.compile(r'"estimated_cycles":"(\d+)"')
 # What the compiler writes where it has no estimate.
 _NO_ESTIMATE = 2**63 - 1
@@ -34,7 +15,7 @@ _MOVERS = ("fusion", "reshape", "reverse", "select-and-scatter", "sort")
 
 
 class Array(NamedTuple):
-    element: int
+    element: hlo.Element
     sizes: list[int]
     minor_to_major: list[int]
     tile: list[int]
@@ -47,16 +28,16 @@ class Array(NamedTuple):
         sizes = [self.sizes[axis] for axis in self.minor_to_major] or list(self.sizes)
         for axis, tile in enumerate(reversed(self.tile[-len(sizes) :] if sizes else [])):
             sizes[axis] = -(-sizes[axis] // tile) * tile
-        return math.prod(sizes) * ELEMENTS[self.element][2]
+        return self.element.bytes_of(math.prod(sizes))
 
     @property
     def torch_type(self) -> str:
-        return f"{ELEMENTS[self.element][1]}{self.sizes}"
+        return f"{self.element.torch_name}{self.sizes}"
 
     def __str__(self) -> str:
         space = f":S({self.memory_space})" if self.memory_space else ""
         layout = f"{{{','.join(map(str, self.minor_to_major))}{space}}}" if self.sizes else ""
-        return f"{ELEMENTS[self.element][0]}[{','.join(map(str, self.sizes))}]{layout}"
+        return f"{self.element.xla_name}[{','.join(map(str, self.sizes))}]{layout}"
 
 
 class Source(NamedTuple):
@@ -109,17 +90,15 @@ class Computation:
     root: Instruction
 
 
-def _arrays(shape: Message) -> list[Array]:
-    if shape.integer(2) not in ELEMENTS:
-        return [array for part in shape.messages(4) for array in _arrays(part)]
+def _array(element: hlo.Element, shape: Message) -> Array:
     layout = shape.message(5)
     tile = next((tile.integers(1) for tile in layout.messages(6)), [])
-    return [Array(shape.integer(2), shape.integers(3), layout.integers(1), tile, layout.integer(8))]
+    return Array(element, shape.integers(3), layout.integers(1), tile, layout.integer(8))
 
 
 class Module:
     def __init__(self, module_with_config: bytes) -> None:
-        module = Message(module_with_config).message(1)
+        module = self._proto = hlo.module_in(module_with_config)
         frames = module.message(17)
         files, places = frames.texts(1), frames.messages(3)
         # The ids of frames, places and files count from 1.
@@ -146,11 +125,11 @@ class Module:
         metadata = proto.message(7)
         frame = metadata.integer(15)
         file, line = self._frames[frame - 1] if frame else (metadata.text(3), metadata.integer(4))
-        estimate = _CYCLES.search(proto.text(43))
+        estimate = _CYCLES.search(hlo.backend_config(proto, self._proto))
         return Instruction(
             name=proto.text(1),
             opcode=proto.text(2),
-            results=_arrays(proto.message(3)),
+            results=[_array(*one) for one in hlo.arrays_in(proto.message(3))],
             source=Source(metadata.text(2), file, line),
             cycles=int(estimate[1]) if estimate and int(estimate[1]) != _NO_ESTIMATE else 0,
             proto=proto,

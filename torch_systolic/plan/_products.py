@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from torch_systolic.plan._hlo import Instruction
 
 # By xla.PrecisionConfig.Precision.
-_PASSES = {1: 3, 2: 6}
+_PASSES = {0: 1, 1: 3, 2: 6}
 
 
 def products_in(step: Instruction) -> Iterator[tuple[int, int]]:
@@ -20,7 +20,11 @@ def products_in(step: Instruction) -> Iterator[tuple[int, int]]:
     elif step.opcode == "convolution":
         is_wide = any(operand.results[0].torch_type.startswith("float32") for operand in step.operands)
         precision = max(step.proto.message(51).integers(1), default=0)
-        yield _flops(step), _PASSES.get(precision, 1) if is_wide else 1
+        if precision not in _PASSES:
+            raise RuntimeError(
+                f"the compiler gives {step.name} the precision {precision}, which this version cannot read"
+            )
+        yield _flops(step), _PASSES[precision] if is_wide else 1
 
 
 def _flops(convolution: Instruction) -> int:

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from torch_systolic import _C
+from torch_systolic._host import hlo
 from torch_systolic._host.protobuf import Message
 from torch_systolic.tpu._devices import synchronize
 from torch_systolic.tpu.spmd._marking import sharding_of
 from torch_systolic.tpu.spmd._mesh import Spec
 
 _KINDS = ("all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "reduce-scatter")
-# The bytes of each xla.PrimitiveType that has more than one.
-_WIDTHS = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 15: 8, 16: 2, 18: 16}
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def explain(tensors: nn.Module | Mapping[str, Tensor] | None = None) -> Iterator
     counts: collections.Counter[str] = collections.Counter()
     sizes: collections.Counter[str] = collections.Counter()
     for program, launches in launched:
-        for kind, size in collectives_in(Message(program).message(1)):
+        for kind, size in collectives_in(hlo.module_in(program)):
             counts[kind] += launches
             sizes[kind] += launches * size
     report.collectives = [Collective(kind, counts[kind], size) for kind, size in sizes.most_common()]
@@ -75,6 +74,4 @@ def collectives_in(module: Message) -> Iterator[tuple[str, int]]:
 
 
 def _bytes_of(shape: Message) -> int:
-    if parts := shape.messages(4):
-        return sum(map(_bytes_of, parts))
-    return math.prod(shape.integers(3)) * _WIDTHS.get(shape.integer(2), 1)
+    return sum(element.bytes_of(math.prod(array.integers(3))) for element, array in hlo.arrays_in(shape))
