@@ -38,12 +38,6 @@ TARGETS = {
     "transformers": ["transformers.trainer"],
     "transformers_flex": ["transformers.utils.import_utils"],
 }
-# The same for those that the first dry run brings in.
-DRY_RUN_TARGETS = {
-    "dry_run.distributed_checkpoint": "torch.distributed.checkpoint",
-    "dry_run.safetensors_save": "safetensors.torch",
-    "dry_run.torch_save": "torch.serialization",
-}
 
 _waiting = {target: name for name, targets in TARGETS.items() for target in targets}
 
@@ -58,12 +52,6 @@ def install() -> None:
         if not getattr(spec, "_initializing", False):
             del _waiting[target]
             wrapt.register_post_import_hook(functools.partial(apply, name), target)
-
-
-@functools.cache
-def install_for_dry_runs() -> None:
-    for name, target in DRY_RUN_TARGETS.items():
-        wrapt.register_post_import_hook(functools.partial(apply, name), target)
 
 
 def apply(name: str, library: ModuleType) -> None:

@@ -7,11 +7,12 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_systolic._patches.dry_run.files import RealFileError
+from torch_systolic._sandbox.journal import Journal, notes_of
 from torch_systolic.cli._errors import CommandError
 
 
@@ -19,36 +20,78 @@ class _EnoughSteps(BaseException):
     """Not an Exception, which the script might catch."""
 
 
+class Refused(NamedTuple):
+    """The script failed because its dry run would not let it write or upload."""
+
+    # It ends the sentence "the dry run refused to".
+    refusal: str
+    # Its frames hold the script's tensors.
+    error: BaseException
+
+
+class ScriptError(CommandError):
+    # One line, such as "ValueError: the batch is too small".
+    reason = ""
+
+
 class NeedsMeshError(Exception):
     """The script failed as a rank of torchrun, and uses `torch.tpu.spmd`."""
 
 
 def was_stopped(remains: object) -> bool:
-    return isinstance(remains, _EnoughSteps | KeyboardInterrupt | RealFileError)
+    """In the middle of its work, so that what is pending does not count."""
+    return isinstance(remains, _EnoughSteps | KeyboardInterrupt)
 
 
-def run(path: Path, arguments: Sequence[str], steps: int | None, dry: bool) -> object:
-    """Returns its globals, or the exception that ended it without fault and that holds its frames."""
+def run(path: Path, arguments: Sequence[str], steps: int | None, journal: Journal | None) -> object:
+    """Returns its globals, or what ended it without fault and holds its frames. A dry run has a journal."""
     script = str(path.absolute())
     sys.argv = [script, *arguments]
     sys.path[0] = str(path.resolve().parent)
     try:
         with _stopping_after(steps):
             return runpy.run_path(script, run_name="__main__")
-    except (_EnoughSteps, KeyboardInterrupt, RealFileError) as stop:
+    except (_EnoughSteps, KeyboardInterrupt) as stop:
         return stop
     except SystemExit as stop:
         if stop.code in (None, 0):
             return stop
+        if journal and (refusal := journal.cause_of(stop)):
+            return Refused(refusal, stop)
         _check_style()
-        raise CommandError(f"the script exited with {stop.code!r}") from None
+        raise _failure(f"the script exited with {stop.code!r}", f"it exited with {stop.code!r}") from None
     except Exception as error:  # noqa: BLE001  (it is the script's)
+        if journal and (refusal := journal.cause_of(error)):
+            return Refused(refusal, error)
         _check_style()
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        raise CommandError(f"the script failed{_advice(error, dry)}") from None
+        raise _failure(f"the script failed{_advice(error, journal is not None)}", _summary(error)) from None
+
+
+def notes_on(remains: object, journal: Journal, has_run: bool) -> list[str]:
+    """What a dry run refused. Raises CommandError if that stopped the script before there was anything to plan."""
+    if not isinstance(remains, Refused):
+        return notes_of(journal.refusals())
+    cause = f"the dry run refused to {remains.refusal}"
+    if not has_run:
+        raise CommandError(
+            f"{_summary(remains.error)}\nthe script stopped before it had run anything, because {cause}. Turn that "
+            "part of it off for the plan"
+        )
+    return [f"The script was stopped because {cause}, and the figures cover what had run by then."]
+
+
+def _failure(message: str, reason: str) -> ScriptError:
+    error = ScriptError(message)
+    error.reason = reason
+    return error
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0].removesuffix(":")
 
 
 def _check_style() -> None:

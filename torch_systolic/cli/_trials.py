@@ -1,15 +1,14 @@
 """The runs of `systolic plan --search`, each in a process of its own."""
 
-import multiprocessing
+import functools
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-from torch_systolic.cli import _script
+from torch_systolic._sandbox.journal import UnconfinedError
+from torch_systolic._sandbox.process import Confinement
+from torch_systolic.cli import _confined, _script
 from torch_systolic.cli._errors import CommandError
 from torch_systolic.plan._plan import Plan, recorded
 from torch_systolic.plan._search import Option, ScriptFailedError, Trial, targets_for
@@ -20,58 +19,35 @@ class Trials:
         self._script, self._arguments, self._steps, self._is_mesh = script, arguments, steps, is_mesh
 
     def __call__(self, world_size: int) -> Trial:
-        ours, theirs = multiprocessing.Pipe()
-        with ours, tempfile.TemporaryFile("w+", errors="replace") as log:
-            with theirs:
-                ours.send((self._script, self._arguments, self._steps, world_size, self._is_mesh))
-                # -P, or a user's torch.py in the working directory would be imported.
-                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-                child = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
-                )
-            with child:
-                try:
-                    answer = ours.recv()
-                except EOFError:
-                    answer = None
-                except KeyboardInterrupt:
-                    child.kill()
-                    raise
-            if isinstance(answer, _script.NeedsMeshError):
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            try:
+                trial = functools.partial(self._trial, world_size, log.fileno())
+                return _confined.call(trial, self._script, self._arguments, passes_ctrl_c=False)
+            except _script.NeedsMeshError:
                 self._is_mesh = True
                 return self(world_size)
-            if isinstance(answer, Trial):
-                return answer
-            log.seek(0)
-            output = log.read().strip()[-4000:]
-            last = output.rpartition("\n")[2] or answer or f"its process ended with status {child.returncode}"
-            raise ScriptFailedError(f"{output}\nthe script failed: {last}".lstrip())
+            except UnconfinedError:
+                raise
+            except (CommandError, RuntimeError, IndexError) as error:
+                log.seek(0)
+                output = log.read().strip()[-4000:]
+                reason = error.reason if isinstance(error, _script.ScriptError) else str(error).splitlines()[-1]
+                raise ScriptFailedError(f"{output}\nthe script failed: {reason}".lstrip()) from None
 
-
-def _trial(script: Path, arguments: Sequence[str], steps: int, world_size: int, is_mesh: bool) -> Trial:
-    os.environ["TORCH_TPU_PLATFORM"] = "cpu"
-    planned = Plan()
-    with recorded(planned, world_size, "mesh" if is_mesh else "ranks", dry=True):
-        remains = _script.run(script, arguments, steps, dry=True)
-        planned.is_complete = not _script.was_stopped(remains)
-    assert planned._reporter
-    used = planned._reporter.devices_used
-    options = [
-        Option.of(target, planned._reporter.figures(target), 1 if used == 1 else world_size)
-        for target in targets_for(world_size, used)
-    ]
-    if not options[0].peak_bytes:
-        raise CommandError('it put nothing on the device; move the model there with .to("tpu"), and read a result')
-    return Trial({option.generation: option for option in options}, used, is_mesh)
-
-
-if __name__ == "__main__":
-    with Connection(int(sys.argv[1])) as parent:
-        try:
-            parent.send(_trial(*parent.recv()))
-        except _script.NeedsMeshError as needs_mesh:
-            parent.send(needs_mesh)
-        except CommandError as error:
-            # A traceback, if there was one, says more.
-            if not str(error).startswith("the script failed"):
-                print(error, file=sys.stderr)
+    def _trial(self, world_size: int, log: int, confinement: Confinement) -> Trial:
+        os.environ["TORCH_TPU_PLATFORM"] = "cpu"
+        for stream, replacement in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
+            os.dup2(replacement, stream)
+        planned = Plan()
+        with recorded(planned, world_size, "mesh" if self._is_mesh else "ranks", dry=True):
+            remains = _script.run(self._script, self._arguments, self._steps, confinement.journal)
+            planned.is_complete = not _script.was_stopped(remains)
+        assert planned._reporter
+        used = planned._reporter.devices_used
+        reports = {target: planned._reporter.figures(target) for target in targets_for(world_size, used)}
+        first = next(iter(reports.values()))
+        notes = _script.notes_on(remains, confinement.journal, has_run=bool(first.programs))
+        if not first.peak_bytes:
+            raise CommandError('it put nothing on the device; move the model there with .to("tpu"), and read a result')
+        options = [Option.of(target, report, 1 if used == 1 else world_size) for target, report in reports.items()]
+        return Trial({option.generation: option for option in options}, used, self._is_mesh, notes)

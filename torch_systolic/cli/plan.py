@@ -6,6 +6,7 @@ close to call, 2 for wrong usage, and 1 if the script failed or the compiler ref
 """
 
 import argparse
+import functools
 import math
 import os
 import shlex
@@ -16,17 +17,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch_systolic import tpu
 from torch_systolic._host import libtpu
 from torch_systolic._host.slices import UnknownTpuError, find_target
-from torch_systolic._patches.dry_run.files import RealFileError
 from torch_systolic.cli import _script
 from torch_systolic.cli._errors import CommandError
 
 if TYPE_CHECKING:
+    from torch_systolic._sandbox.process import Confinement
     from torch_systolic.plan import Report
     from torch_systolic.plan._search import Search
 
 _STATUSES = {"fits": 0, "refused": 1, "does not fit": 3, "too close to call": 4}
+_WRITES = {
+    "overlay": "what the script writes is thrown away afterwards",
+    "landlock": "what the script writes is thrown away afterwards (by Landlock, for lack of overlay mounts)",
+    "tracer": "what would change a file is refused, since this system has neither overlay mounts nor Landlock",
+}
 # The second is the first with the optimizer's state in place.
 _STEPS_OF_A_SEARCH = 2
 
@@ -60,16 +67,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--steps is {arguments.steps}; give 1 or more", status=2)
     files = _output_files(arguments)
     prices = _prices(arguments)
-    began, folder, environment = time.monotonic(), os.getcwd(), dict(os.environ)
+    if (arguments.dry or arguments.search) and tpu.is_initialized():
+        # A dry run is a fork of this process, and could not use the device.
+        return subprocess.call(_command_line(arguments))
+    began = time.monotonic()
 
     def show(line: str) -> None:
         print(f"systolic plan: [{time.monotonic() - began:4.0f} s] {line}", file=sys.stderr, flush=True)
 
     try:
-        report = _search(arguments, prices, show) if arguments.search else _plan(arguments, show)
-    except _script.NeedsMeshError:
-        show("the script uses torch.tpu.spmd, so it starts again with --mesh")
-        return subprocess.call(_with_mesh(arguments), cwd=folder, env=environment)
+        report: Report | Search
+        if arguments.search:
+            report = _search(arguments, prices, show)
+        else:
+            report = _dry_plan(arguments, show) if arguments.dry else _plan(arguments, show)
     except (UnknownTpuError, libtpu.MissingLibtpuError) as error:
         raise CommandError(str(error), status=2) from None
     except (RuntimeError, IndexError) as error:
@@ -90,37 +101,52 @@ def _command(arguments: argparse.Namespace) -> str:
     return shlex.join([str(arguments.script), *arguments.args])
 
 
-def _plan(arguments: argparse.Namespace, show: Callable[[str], None]) -> "Report":
-    from torch_systolic.plan import plan
+def _plan(
+    arguments: argparse.Namespace, show: Callable[[str], None], confinement: "Confinement | None" = None
+) -> "Report":
+    from torch_systolic.plan._plan import priced
 
     # This also makes torch.tpu.is_available() true, and leaves a chip to those who use it.
     os.environ["TORCH_TPU_PLATFORM"] = "cpu"
-    with plan(arguments.tpu, dry=arguments.dry, quick=arguments.quick, mesh=arguments.mesh, progress=show) as planned:
-        if arguments.dry:
-            show("a dry run: large tensors read as zeros, also in any new checkpoint that the script saves")
+    journal = confinement.journal if confinement else None
+    with priced(arguments.tpu, journal is not None, arguments.quick, arguments.mesh, show) as planned:
+        if confinement:
+            show(f"a dry run: large tensors read as zeros, and {_WRITES[confinement.way]}")
         planned.command = _command(arguments)
         # What the script's globals hold is still on the device.
-        remains = _script.run(arguments.script, arguments.args, arguments.steps, arguments.dry)
+        remains = _script.run(arguments.script, arguments.args, arguments.steps, journal)
         planned.is_complete = not _script.was_stopped(remains)
     if not planned.is_complete:
         planned.report.notes.append("The script was stopped early, and the figures cover what had run by then.")
-    if isinstance(remains, RealFileError):
-        planned.report.notes.append(f"It was stopped because {remains}.")
+    if journal:
+        planned.report.notes += _script.notes_on(remains, journal, has_run=bool(planned.report.programs))
     return planned.report
+
+
+def _dry_plan(arguments: argparse.Namespace, show: Callable[[str], None]) -> "Report":
+    from torch_systolic.cli import _confined
+
+    try:
+        plan = functools.partial(_plan, arguments, show)
+        return _confined.call(plan, arguments.script, arguments.args, passes_ctrl_c=True)
+    except _script.NeedsMeshError:
+        show("the script uses torch.tpu.spmd, so it starts again with --mesh")
+        return _dry_plan(argparse.Namespace(**vars(arguments) | {"mesh": True}), show)
 
 
 def _search(arguments: argparse.Namespace, prices: dict[str, float], show: Callable[[str], None]) -> "Search":
     from torch_systolic.cli._trials import Trials
     from torch_systolic.plan._search import search
 
-    show("dry runs: large tensors read as zeros, also in any new checkpoint that the script saves")
+    show("dry runs: large tensors read as zeros, and no file of yours changes")
     trials = Trials(arguments.script, arguments.args, arguments.steps or _STEPS_OF_A_SEARCH, arguments.mesh)
     return search(_command(arguments), trials, prices, show)
 
 
-def _with_mesh(arguments: argparse.Namespace) -> list[str]:
-    values = [f"--{name}={value}" for name in ("tpu", "steps", "json", "html") if (value := getattr(arguments, name))]
-    options = ["--dry", "--mesh", *["--quick"] * arguments.quick, *values]
+def _command_line(arguments: argparse.Namespace) -> list[str]:
+    options = [f"--{name}={value}" for name in ("tpu", "steps", "json", "html") if (value := getattr(arguments, name))]
+    options += [f"--{name}" for name in ("search", "dry", "quick", "mesh") if getattr(arguments, name)]
+    options += [f"--price={price}" for price in arguments.price]
     return [sys.executable, "-P", "-m", "torch_systolic", "plan", *options, str(arguments.script), *arguments.args]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,6 +56,7 @@ class Trial(NamedTuple):
     options: dict[str, Option]
     devices_used: int
     is_mesh: bool
+    notes: Sequence[str] = ()
 
 
 class ScriptFailedError(RuntimeError):
@@ -210,6 +211,7 @@ def search(
         found.notes += [
             f"With {size} devices {str(error).splitlines()[-1]}" for size, error in sorted(searcher.failures.items())
         ]
+    found.notes += dict.fromkeys(note for trial in searcher.trials.values() for note in trial.notes)
     for option in found.options:
         if (price := prices.get(option.generation)) and option.step and option.step.seconds_range:
             low, high = (price * option.chips * seconds / 3600 for seconds in option.step.seconds_range)
