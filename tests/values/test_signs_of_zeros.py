@@ -21,3 +21,14 @@ def test_dividing_by_a_compiled_zero():
 
     x = torch.tensor([1.0, -2.0, 3.0])
     torch.testing.assert_close([y.cpu() for y in torch.compile(quotients)(x.to("tpu"))], list(quotients(x)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_angle_of_a_zero_that_follows_from_integers(dtype):
+    def angles(x):
+        zero, one = ((x > 0) ^ (x > 0)).to(dtype), ((x > 0) == (x > 0)).to(dtype)
+        origin = torch.complex(zero, zero)
+        real = [y.atan2(x) for y in (zero, -zero) for x in (zero, -zero)]
+        return *real, origin.angle(), origin.log(), torch.complex(-one, zero).log1p(), origin.sqrt(), origin**2.5
+
+    assert_matches_cpu(angles, torch.tensor([1.0, -2.0, 3.0]))

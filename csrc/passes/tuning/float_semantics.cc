@@ -61,6 +61,14 @@ bool is_plain(Op op) {
          op == Op::is_finite;
 }
 
+// Whether XLA computes the op with atan2, which MLIR folds to NaN for two constant zeros. Its constants are not only
+// those of `is_constant`, but also what follows from integers, such as m ^ m.
+// https://github.com/openxla/xla/issues/44705
+bool takes_an_angle(const Value& node) {
+  const Op op = node.op();
+  return op == Op::atan2 || (is_complex(node.dtype()) && (op == Op::log || op == Op::log1p || op == Op::pow));
+}
+
 // A product that sums nothing becomes a plain multiplication.
 bool has_single_terms(const Value& product) {
   if (product.op() == Op::convolution) return product.input(1).shape().contains(product.input(1).numel());
@@ -77,7 +85,8 @@ class Guard {
     bool is_changed = false;
     for (size_t i = 0; i < node.node()->inputs.size(); ++i) {
       const Value input = node.input(i);
-      const bool hides = is_inexact(input.dtype()) && (makers_of(input) & harmful_makers(node, i)) != 0;
+      const bool hides = (i == 0 && takes_an_angle(node)) ||
+                         (is_inexact(input.dtype()) && (makers_of(input) & harmful_makers(node, i)) != 0);
       inputs.push_back(hides ? hidden(input) : input);
       is_changed |= hides;
     }

@@ -15,6 +15,7 @@
 //   sqrt(a * a)                      abs(a)                      an overflow vanishes
 //   x * mask                         where(mask, x, 0)           a NaN vanishes
 //   abs(x) >= 0, x * x >= 0          true                        a NaN vanishes
+//   atan2(0, 0), log(0 + 0i)         NaN                         the angle of a zero that it can foresee is lost
 //
 // Wherever such a pair could form, this pass subtracts 0 from the operand. That changes no value, and the zero comes
 // from behind a barrier, so no compiler can take it out. Unlike a barrier on the operand itself, it still fuses. Adding
