@@ -1,6 +1,7 @@
 """torch.tpu.optimizers against torch.optim on the CPU."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def cpu_step(model, optimizer, x, y):
         (lambda: optimizers.Sgd(0.1), lambda weights: torch.optim.SGD(weights, 0.1)),
         (lambda: optimizers.Sgd(**SGD), lambda weights: torch.optim.SGD(weights, **SGD)),
         (
-            lambda: optimizers.AdamW(0.1, beta1=0.8, use_bfloat16_moments=False),
+            lambda: optimizers.AdamW(0.1, beta1=0.8),
             lambda weights: torch.optim.AdamW(weights, 0.1, betas=(0.8, 0.999)),
         ),
     ],
@@ -55,7 +56,7 @@ def test_a_step_is_one_program_that_trains_as_the_cpu_does(ours, theirs):
 
 def test_bfloat16_moments_are_rounded_only_when_they_are_stored():
     weight = torch.randn(3, 4)
-    optimizer, expected = optimizers.AdamW(lr=0.1), torch.optim.AdamW([weight], lr=0.1)
+    optimizer, expected = optimizers.AdamW(lr=0.1, use_bfloat16_moments=True), torch.optim.AdamW([weight], lr=0.1)
     group = optimizer.init_param_group({"w": weight.to("tpu"), "idle": torch.ones(1).to("tpu")})
     for _ in range(3):
         weight.grad = torch.randn(3, 4)
@@ -67,6 +68,44 @@ def test_bfloat16_moments_are_rounded_only_when_they_are_stored():
             moment.copy_(stored)
     torch.testing.assert_close(group.params["w"].cpu(), weight)
     assert (group.opt_steps["w"], group.opt_steps["idle"], group.params["idle"].item()) == (3, 0, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("make", "moments", "settled", "tolerance"),
+    [
+        (optimizers.AdamW, "opt_state_v", 1, 1e-4),
+        (lambda: optimizers.AdamW(use_bfloat16_moments=True), "opt_state_v", 1, 0.03),
+        (lambda: optimizers.Sgd(0, momentum=0.999), "opt_state_m", 1000, 1e-4),
+        (lambda: optimizers.Muon(0, momentum=0.999, ns_steps=1, use_bfloat16_moments=True), "opt_state_m", 1, 0.03),
+    ],
+)
+def test_a_moment_that_decays_slowly_keeps_growing(make, moments, settled, tolerance, dtype):
+    """From half of its value a step changes it by 0.1%, which rounding to the nearest bfloat16 would lose."""
+    rule, ones = make(), torch.ones(2, 2, dtype=dtype).to("tpu")
+    group = rule.init_param_group({"w": ones.clone()})
+    group.opt_steps["w"] += 1
+    moment = getattr(group, moments)["w"].fill_(settled / 2)
+    for _ in range(100):
+        rule.step(group, {"w": ones})
+        torch.tpu.synchronize()
+    assert moment[0, 0].item() == pytest.approx(settled * (1 - 0.999**100 / 2), rel=tolerance)
+
+
+def test_a_group_that_was_saved_with_bfloat16_moments_resumes_with_wide_ones():
+    """The file is `torch.save(group)` from commit fa92602, after three steps of `AdamW(0.1)` with this gradient."""
+    with torch.serialization.safe_globals([optimizers.ParamGroup]):
+        group = torch.load(Path(__file__).parents[1] / "stored/adamw_group.pt")
+    weight, grad = group.params["w"].cpu(), torch.tensor([1.0, -0.3, 0.02])
+    expected = torch.optim.AdamW([weight], 0.1)
+    moments = {"exp_avg": group.opt_state_m["w"], "exp_avg_sq": group.opt_state_v["w"]}
+    assert all(x.dtype == torch.bfloat16 and x.is_tpu for x in moments.values())
+    expected.state[weight] = {"step": torch.tensor(3.0), **{key: x.cpu().float() for key, x in moments.items()}}
+    for weight.grad in [grad] * 3:
+        expected.step()
+        optimizers.AdamW(0.1).step(group, {"w": grad.to("tpu")})
+    torch.testing.assert_close(group.params["w"].cpu(), weight)
+    torch.testing.assert_close(group.opt_state_v["w"].cpu(), expected.state[weight]["exp_avg_sq"])
 
 
 def test_muon_takes_the_steps_of_torchs():

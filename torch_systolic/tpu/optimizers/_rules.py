@@ -62,7 +62,7 @@ class _OnTorch(Optimizer):
         """`moments` are `kind`'s names for the group's `opt_state_m` and `opt_state_v`, as far as it has them."""
         super().__init__(**defaults)
         self._kind, self._moments = kind, moments
-        self._moment_dtype = torch.bfloat16 if in_bfloat16 else None
+        self._in_bfloat16 = in_bfloat16
         # It checks the settings.
         kind([torch.empty(1, 1, device="meta")], **defaults)
 
@@ -70,38 +70,68 @@ class _OnTorch(Optimizer):
         named = by_flat_name(params) if isinstance(params, torch.nn.Module) else params
         weights = {name: weight.detach() for name, weight in named.items()}
         moments = [
-            {name: torch.zeros_like(weight, dtype=self._moment_dtype) for name, weight in weights.items()}
+            {name: torch.zeros_like(weight, dtype=self._moment_dtype(weight)) for name, weight in weights.items()}
             for _ in self._moments
         ]
         group = ParamGroup(weights, *moments)
         group.opt_steps = {name: torch.zeros((), dtype=torch.int64, device="cpu") for name in weights}
         return group
 
+    def _moment_dtype(self, weight: Tensor) -> torch.dtype:
+        return torch.bfloat16 if self._in_bfloat16 else _wide(weight)
+
     @torch.no_grad()
     def step(self, param_group: Any, grads: Mapping[str, Tensor]) -> Any:
         if unknown := [name for name in grads if name not in param_group.params]:
             raise ValueError(f"grads has {unknown[0]!r}, which the group lacks; use the names of `param_group.params`")
-        weights = {name: param_group.params[name].detach() for name, grad in grads.items() if grad is not None}
+        weights = {name: param_group.params[name] for name, grad in grads.items() if grad is not None}
         if not weights:
             return param_group
-        inner = self._kind(list(weights.values()), **self.defaults)
+        # The update is computed in float32 or wider, since a narrow moment would round a step's change away.
+        widened = {name: weight.detach().to(_wide(weight)) for name, weight in weights.items()}
+        inner = self._kind(list(widened.values()), **self.defaults)
         stored = dict(zip(self._moments, (param_group.opt_state_m, param_group.opt_state_v), strict=False))
-        for name, weight in weights.items():
-            weight.grad = grads[name]
-            # For a first step it makes its own state, since SGD's is not zeros. Narrow moments are updated wide.
+        for name, weight in widened.items():
+            weight.grad = grads[name].to(weight.dtype)
+            # For a first step it makes its own state, since SGD's is not zeros.
             if count := int(param_group.opt_steps[name]):
                 inner.state[weight] = {key: moments[name].to(weight.dtype) for key, moments in stored.items()}
                 inner.state[weight]["step"] = torch.tensor(float(count), device="cpu")
         inner.step()
-        for name, weight in weights.items():
+        for name, weight in widened.items():
+            if weights[name].dtype != weight.dtype:
+                weights[name].copy_(weight)
             param_group.opt_steps[name] += 1
             for key, moments in stored.items():
-                moments[name].copy_(inner.state[weight][key])
+                moment = inner.state[weight][key]
+                # A loaded group may have moments of another dtype.
+                moments[name] = moments[name].to(self._moment_dtype(weight))
+                moments[name].copy_(
+                    _dithered(moment, int(param_group.opt_steps[name])) if self._in_bfloat16 else moment
+                )
         return param_group
 
 
+def _wide(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def _dithered(moment: Tensor, step: int) -> Tensor:
+    """Rounds to bfloat16 up or down, so that the errors of successive steps cancel.
+
+    Rounding to the nearest would lose any change below 0.2%, and a moment that decays by 0.999 would stop growing at a
+    quarter of its value. The threshold moves by the golden ratio at each step, which spreads it evenly.
+    """
+    bits = moment.float().view(torch.int32) + step * 40503 % 65536
+    return (bits & -65536).view(torch.float32).where(moment.isfinite(), moment)
+
+
 class AdamW(_OnTorch):
-    """`torch.optim.AdamW`. Moments in bfloat16 take half the memory, but round away changes below 0.2% a step."""
+    """`torch.optim.AdamW`, with moments in float32 or wider.
+
+    With `use_bfloat16_moments` they take half the memory. They are then rounded up and down in turn, which keeps them
+    within a few percent of their values.
+    """
 
     def __init__(
         self,
@@ -110,7 +140,7 @@ class AdamW(_OnTorch):
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
-        use_bfloat16_moments: bool = True,
+        use_bfloat16_moments: bool = False,
     ) -> None:
         settings = {"lr": lr, "weight_decay": weight_decay, "betas": (beta1, beta2), "eps": eps}
         super().__init__(torch.optim.AdamW, ("exp_avg", "exp_avg_sq"), use_bfloat16_moments, **settings)
