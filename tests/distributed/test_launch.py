@@ -83,8 +83,9 @@ def test_hosts_that_nobody_listed_find_each_other_in_the_store(host, monkeypatch
     assert (variables["CLOUD_TPU_TASK_ID"], variables["TPU_VISIBLE_CHIPS"]) == ("7", "3")
 
 
-def test_ranks_inherit_what_their_launcher_has_set(host):
-    variables = host("v6e", 8, TPU_VISIBLE_CHIPS="4,5,6,7")
+@pytest.mark.parametrize("generation", ["v5e", "v6e"])
+def test_ranks_inherit_what_their_launcher_has_set(host, generation):
+    variables = host(generation, 8, TPU_VISIBLE_CHIPS="4,5,6,7")
     set_tpu_launch_env()
     assert variables["TPU_PROCESS_BOUNDS"] == "2,2,1"
     assert "CLOUD_TPU_TASK_ID" not in variables
@@ -96,6 +97,8 @@ def test_ranks_inherit_what_their_launcher_has_set(host):
     ("generation", "chips", "nodes", "per_node", "stated", "sizes"),
     [
         ("v6e", 8, 1, 3, {}, "1 or 4 or 8 on this host"),
+        ("v5e", 8, 1, 4, {}, "1 or 8 on this host.*Chips 0 to 3 form no slice here.*TPU_VISIBLE_CHIPS"),
+        ("v5e", 8, 1, 4, {"TPU_VISIBLE_CHIPS": "0,1,2,3,4,5,6,7"}, "1 or 8 on this host"),
         ("v6e", 4, 1, 8, {}, "1 or 4 on this host"),
         ("v6e", 4, 3, 4, {}, "Several hosts take 4 processes each, and TPU_TOPOLOGY"),
         ("v6e", 4, 2, 4, {"TPU_WORKER_HOSTNAMES": "a,b,c,d"}, r"1 or 16 \(torchrun --nnodes 4 --nproc-per-node 4\)"),

@@ -181,7 +181,13 @@ def _hosts_in_slice(chips: detection.Chips) -> int:
 
 
 def _sizes_on_one_host(chips: detection.Chips) -> list[int]:
-    return [1, *(size for size in _ONE_HOST.get(chips.generation.name, {}) if size <= _devices_on_host(chips))]
+    sizes = [size for size in _ONE_HOST.get(chips.generation.name, {}) if size <= _devices_on_host(chips)]
+    return [1, *(size for size in sizes if size != 4 or not _first_four_are_no_slice(chips))]
+
+
+def _first_four_are_no_slice(chips: detection.Chips) -> bool:
+    """On a v5e host of eight, chips 0 to 3 form neither a square nor a row. The user may have listed others."""
+    return chips.generation.name == "v5e" and chips.usable == 8 and len(libtpu.visible()) in (0, 8)
 
 
 def _misfit(chips: detection.Chips, what: str) -> RuntimeError:
@@ -195,6 +201,8 @@ def _misfit(chips: detection.Chips, what: str) -> RuntimeError:
             f"{' or '.join(map(str, _sizes_on_one_host(chips)))} on this host. Several hosts take {devices} processes "
             "each, and TPU_TOPOLOGY (such as 2x6) unless the slice has a usual shape"
         )
+        if _first_four_are_no_slice(chips):
+            fits += ". Chips 0 to 3 form no slice here, so for 4 list four that form a square in TPU_VISIBLE_CHIPS"
     cause = f"{_one_slice_only()}. " if (environment.text("MEGASCALE_NUM_SLICES") or "1") != "1" else ""
     return RuntimeError(f"{what} does not fit this TPU {chips.generation.name} slice. {cause}The sizes that do: {fits}")
 
