@@ -32,6 +32,27 @@ def test_a_second_process_loads_the_partitioned_program(tmp_path):
     assert runs == ["('x',) 14.0 1\n", "('x',) 14.0 0\n"]
 
 
+def test_a_mesh_of_all_devices_is_ordered_by_their_coordinates():
+    script = """
+        import torch
+        from torch_systolic import _C, cli
+        assert cli.main(["selftest", "submesh"]) == 0
+        spmd = torch.tpu.spmd
+        assert spmd.Mesh(None, (2, 4)).device_ids == tuple(range(8))
+        # As on v6e-8, where device 1 is no neighbour of device 2.
+        places = torch.tensor([[index % 2, index // 2, 0] for index in range(8)])
+        _C.device_attributes = lambda index: {"coords": places[index].tolist()}
+        ring = spmd.Mesh(None, (8,))
+        around = places[[*ring.device_ids, ring.device_ids[0]]]
+        assert around.diff(dim=0).abs().sum(1).tolist() == [1] * 8
+        x = spmd.mark_sharding(torch.arange(8.0).to("tpu"), ring, (0,))
+        assert (x.flip(0) * 2).tolist() == list(range(14, -1, -2))
+        spmd.Mesh(None, (3,))
+    """
+    child = run_python(script, check=False, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES="8")
+    assert "ValueError: the mesh's shape (3,) does not hold its 8 devices" in child.stderr, child.stderr
+
+
 def test_the_example_learns():
     output = launch.Python("examples/distributed/one_process.py", "--tensor=2", TORCH_TPU_CPU_DEVICES="4").output()
     losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]

@@ -299,6 +299,17 @@ def mesh(device: str) -> list[Tensor]:
     return [*_with_gradients(layer.to(device)(x), *layer.parameters()), wide.amax(0), wide.amin(0)]
 
 
+@_check(1e-4, is_untried=True)
+def submesh(device: str) -> list[Tensor]:
+    """A mesh over half of the devices. Between ranks, libtpu has failed on programs that leave devices out."""
+    x, half = _random(device, 64, 256), tpu.device_count() // 2
+    if device != "cpu" and half < 2:
+        _remarks.append("nothing was partitioned, since there are fewer than four devices")
+    elif device != "cpu":
+        tpu.spmd.mark_sharding(x, tpu.spmd.Mesh(range(half), (half,)), (0, None))
+    return [x.T @ x]
+
+
 def _splash_only(*inputs: Tensor, is_causal: bool) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the compiler refused splash")

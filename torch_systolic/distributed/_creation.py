@@ -17,6 +17,7 @@ from torch_systolic.distributed._device import DeviceTransport
 from torch_systolic.distributed._group import Group, groups
 from torch_systolic.distributed._host import HostTransport
 from torch_systolic.distributed._layout import Devices
+from torch_systolic.distributed._mesh import position_of
 from torch_systolic.distributed._peers import Peers, listed
 from torch_systolic.distributed._transport import Transport
 
@@ -70,8 +71,7 @@ def _this_member(device: torch.device) -> _Member:
         return _Member(process, False, device.index, [])
     startup.start()
     attributes = _C.device_attributes(device.index)
-    position = [*attributes["coords"], attributes.get("core_on_chip", 0)] if "coords" in attributes else []
-    return _Member(process, True, attributes["id"], position)
+    return _Member(process, True, attributes["id"], position_of(attributes))
 
 
 def _world_around(members: Devices) -> Devices | None:

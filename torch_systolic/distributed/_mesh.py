@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,11 @@ def topology_aware_mesh(mesh_shape: Sequence[int]) -> torch.Tensor:
     if world is None or world not in groups:
         raise RuntimeError('topology_aware_mesh needs the ranks\' devices; call init_process_group("tpu_dist") first')
     return arrange(groups[world].positions, tuple(mesh_shape))
+
+
+def position_of(attributes: Mapping[str, Any]) -> list[int]:
+    """A device's chip coordinates and then its core, from the plugin's attributes. Empty if it gives none."""
+    return [*attributes["coords"], attributes.get("core_on_chip", 0)] if "coords" in attributes else []
 
 
 def arrange(positions: Sequence[Sequence[int]], shape: tuple[int, ...]) -> torch.Tensor:

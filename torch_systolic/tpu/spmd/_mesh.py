@@ -8,6 +8,7 @@ from sympy import factorint  # type: ignore[import-untyped]
 
 from torch_systolic import _C
 from torch_systolic._host import availability
+from torch_systolic.distributed._mesh import arrange, position_of
 from torch_systolic.tpu._devices import init
 
 Axis = str | int
@@ -18,20 +19,28 @@ Splits = list[tuple[int, int]]
 by_number: dict[int, "Mesh"] = {}
 
 
+def _arranged(shape: tuple[int, ...]) -> Iterable[int]:
+    init()
+    positions = [position_of(_C.device_attributes(index)) for index in range(_C.mesh_device_count())]
+    is_fit = min(shape, default=0) > 0 and math.prod(shape) == len(positions)
+    return arrange(positions, shape).flatten().tolist() if is_fit else range(len(positions))
+
+
 class Mesh:
     """Devices in a grid. Two that are made from equal arguments are the same mesh.
 
     Args:
-        device_ids: The devices' indices, in the grid's row-major order.
+        device_ids: The devices' indices, in the grid's row-major order. None takes all, and orders them by their
+            coordinates so that the devices along the last axis are neighbours. Name the busiest axis last.
         mesh_shape: The size of each axis.
         axis_names: A name for each axis. Specs can also give an axis by its position.
     """
 
     def __init__(
-        self, device_ids: Iterable[int], mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
+        self, device_ids: Iterable[int] | None, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
     ) -> None:
-        self.device_ids = tuple(map(operator.index, device_ids))
         self.mesh_shape = tuple(map(operator.index, mesh_shape))
+        self.device_ids = tuple(map(operator.index, _arranged(self.mesh_shape) if device_ids is None else device_ids))
         self.axis_names = None if axis_names is None else tuple(axis_names)
         self._check()
         # The runtime knows each axis as its prime factors.
