@@ -1,6 +1,7 @@
 """Experts, the fused loss and low precision."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,6 +160,45 @@ def test_torchaos_recipes_run_on_the_device(recipe, settings, error):
     with counted() as counts, torch.no_grad():
         quantized(x.to("tpu")).cpu()
     assert counts["executions"] == 1
+
+
+def int4_layer(weight):
+    from torchao import quantization
+
+    layer = nn.Linear(*weight.T.shape, bias=False, dtype=torch.bfloat16)
+    layer.weight.data.copy_(weight)
+    quantization.quantize_(layer.to("tpu"), quantization.Int4WeightOnlyConfig(group_size=32))
+    return layer.requires_grad_(False)
+
+
+def unpacked(weight):
+    return F.linear(torch.eye(weight.size(1), dtype=torch.bfloat16).to("tpu"), weight.contiguous()).T.cpu()
+
+
+def test_slices_of_an_int4_weight_are_views_of_its_rows_and_columns():
+    exact = torch.randn(20, 384).bfloat16()
+    weight = int4_layer(exact).weight
+    whole, columns = unpacked(weight), unpacked(weight.narrow(1, 128, 128))
+    assert (columns - exact[:, 128:256]).norm() < 0.1 * exact[:, 128:256].norm()
+    assert columns.equal(whole[:, 128:256])
+    assert unpacked(weight.cpu()[8:, 64:][:, 32:96].to("tpu")).equal(whole[8:, 96:160])
+    # As a loader for tensor parallelism does.
+    shard = int4_layer(torch.zeros(20, 128)).weight
+    shard.copy_(weight.narrow(1, 128, 128))
+    weight.narrow(1, 0, 128).copy_(shard)
+    assert unpacked(weight).equal(torch.cat([columns, whole[:, 128:]], 1))
+    with pytest.raises(ValueError, match="16:48:1 of an int4 weight's dimension 1; use multiples of 32"):
+        weight.narrow(1, 16, 32)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_int4_weights_that_were_saved_give_the_same_results(assign):
+    """The file has a layer's state, an input and its output, from commit fa92602."""
+    layer = int4_layer(torch.zeros(16, 128))
+    saved = torch.load(Path(__file__).parents[1] / "stored/int4_linear.pt")
+    layer.load_state_dict(saved["state"], assign=assign)
+    torch.testing.assert_close(layer(saved["input"].to("tpu")).cpu(), saved["output"])
+    assert unpacked(layer.weight[:, 32:96]).equal(unpacked(layer.weight)[:, 32:96])
 
 
 def test_torchaos_float8_training_matches_the_cpu():

@@ -1,4 +1,8 @@
-"""Has the int4 and dynamic float8 recipes take weights that are on the device. They ask for other hardware by name."""
+"""Has the int4 and dynamic float8 recipes take weights that are on the device. They ask for other hardware by name.
+
+The layout of packed int4 weights is each backend's own, but torchao slices them as if it were CUDA's. So slices of ours
+are taken here.
+"""
 
 import contextvars
 import importlib
@@ -18,6 +22,8 @@ def apply(api: ModuleType) -> None:
         api._check_hardware_support,
     )
     int_mm = importlib.import_module("torchao.kernel.intmm").safe_int_mm
+    handlers, aten = packed_tensor._ATEN_OP_TABLE[packed_tensor], torch.ops.aten
+    slice_others, copy_alike = handlers[aten.slice.Tensor], handlers[aten.copy_.default]
     is_on_device = contextvars.ContextVar("is_on_device", default=False)
 
     def to_float8_anywhere(weight: torch.Tensor, config: Any) -> Any:
@@ -50,9 +56,46 @@ def apply(api: ModuleType) -> None:
     def int_mm_unread(a: torch.Tensor, b: torch.Tensor) -> Any:
         return torch._int_mm(a, b) if a.device.type == "tpu" else int_mm(a, b)
 
+    @packed_tensor.implements(aten.slice.Tensor)
+    def slice_any(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _slice(*args, **kwargs) if _is_ours(args[0]) else slice_others(op, types, args, kwargs)
+
+    @packed_tensor.implements(aten.copy_.default)
+    def copy_any(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        target, source, *others = args
+        if type(source) is type(target) and _is_ours(source) and _is_ours(target) and source.shape == target.shape:
+            words = source.qdata.reshape(target.qdata.shape)
+            source = type(source)(words, source.scale_and_zero, source.block_size, source.shape, source.act_pre_scale)
+        return copy_alike(op, types, (target, source, *others), kwargs)
+
     rebind(int_mm, int_mm_unread)
     vars(api).update(
         _int4_weight_only_quantize_tensor=quantize_anywhere,
         _float8_dynamic_activation_float8_weight_quantize_tensor=to_float8_anywhere,
         _check_hardware_support=check_other_hardware,
     )
+
+
+def _is_ours(weight: Any) -> bool:
+    """Also once it is on the CPU. torchao's own packing ends in a size of 4."""
+    return bool(weight.qdata.dim() == 4 and weight.qdata.size(3) == 1)
+
+
+def _slice(weight: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    """A view. Our words are in row order, with 8 columns in each, and with the rows padded to a multiple of 8."""
+    size, dim, group = weight.size(dim), dim % 2, weight.block_size[1]
+    start, end, step = slice(start, end, step).indices(size)
+    end, unit = max(start, end), group if dim else 8
+    if step != 1 or start % unit or (end % unit and end != size):
+        raise ValueError(
+            f"cannot take {start}:{end}:{step} of an int4 weight's dimension {dim}; use multiples of {unit}"
+        )
+    words, scales, input_scales = weight.qdata, weight.scale_and_zero, weight.act_pre_scale
+    if dim == 0:
+        first, last = start // 8, -(-end // 8)
+        words, scales, shape = words[first:last], scales[:, 8 * first : 8 * last], [end - start, weight.size(1)]
+    else:
+        words = words.view(len(words), 8, weight.size(1) // 8, 1)[:, :, start // 8 : end // 8]
+        scales, shape = scales[start // group : end // group], [weight.size(0), end - start]
+        input_scales = None if input_scales is None else input_scales[..., start:end]
+    return type(weight)(words, scales, weight.block_size, torch.Size(shape), input_scales)
