@@ -25,6 +25,10 @@ def train(make_optimizer, *start):
     return [x.detach() for x in parameters]
 
 
+def test_adafactor_steps():
+    assert_matches_cpu(lambda *start: train(optim.Adafactor, *start), *tensors(0))
+
+
 @pytest.mark.parametrize("form", ["foreach", "fused"])
 @pytest.mark.parametrize(
     "kind, options",

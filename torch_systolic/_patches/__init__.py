@@ -15,7 +15,6 @@ import wrapt
 # Each patch, and the modules that it waits for. It is applied to each.
 TARGETS = {
     "accelerate": ["accelerate.state"],
-    "adafactor": ["torch.optim._adafactor"],
     "context_parallel": ["torch.distributed.tensor.experimental._context_parallel._attention"],
     "dtensor": ["torch.distributed.tensor"],
     "flex_attention": ["torch.nn.attention.flex_attention"],

@@ -1,6 +1,7 @@
 """Has `safe_open` take the device, which its closed list of names refuses: it reads on the host, and tensors are moved.
 
-`load_file`, `load_model`, `torch.load` and the libraries that load adapters and checkpoints all go through it.
+`load_file`, `load_model`, `torch.load` and the libraries that load adapters and checkpoints all go through it. A hook
+for other devices would end this patch: https://github.com/safetensors/safetensors/pull/804
 """
 
 import inspect

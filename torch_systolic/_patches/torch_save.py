@@ -1,7 +1,8 @@
 """Keeps `torch.save` from destroying the last checkpoint when the device has an error to raise.
 
 PyTorch opens the file, pickles the object, and only then writes. Pickling is where each storage on the device is
-checked, so the file is opened at the first write instead.
+checked, so the file is opened at the first write instead. https://github.com/pytorch/pytorch/pull/187270 describes the
+fault, which both of its formats have.
 """
 
 import contextlib
