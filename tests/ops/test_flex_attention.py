@@ -65,6 +65,97 @@ def test_bfloat16_with_no_mask_and_keys_that_the_batch_shares():
     )
 
 
+def everything(*_):
+    return torch.tensor(True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "modify", "is_compiled"),
+    [
+        pytest.param(shape, modify, is_compiled, id=f"{name}-{is_compiled}", marks=() if is_quick else pytest.mark.long)
+        for name, shape, modify in [
+            ("temperature", (), lambda w, score, _head, _distance: score * w),
+            ("no score", (2,), lambda w, _score, head, distance: w[head] * distance),
+            ("indexed and whole", (2,), lambda w, score, head, distance: score * w[head] + w.sum() * distance - w[0]),
+            ("nothing learned", (), lambda _w, _score, _head, distance: distance.abs()),
+            ("constant", (), lambda w, _score, _head, _distance: w * 2),
+        ]
+        for is_compiled in (False, True)
+        for is_quick in [name == ("indexed and whole" if is_compiled else "temperature")]
+    ],
+)
+def test_what_a_score_function_uses_or_ignores_has_its_gradient(shape, modify, is_compiled):
+    def attend(q, k, v, w):
+        def score_mod(score, _batch, head, row, column):
+            return modify(w, score, head, (column - row) / 8)
+
+        if q.is_cpu:
+            output = written_out(q, k, v, lambda *x: score_mod(*x) + 0 * x[0], everything)[0]
+        else:
+            output = (torch.compile(flex_attention, fullgraph=True) if is_compiled else flex_attention)(
+                q, k, v, score_mod
+            )
+        return output + 0 * w.sum()
+
+    assert_matches_cpu(attend, *torch.randn(3, 2, 2, 12, 4), torch.randn(shape), grad=True, **CLOSE)
+
+
+@pytest.mark.long
+def test_a_learned_number_sums_its_gradient_over_tiles():
+    def attend(x, heat):
+        if x.is_cpu:
+            return written_out(x, x, x, lambda score, *_: score * heat, everything)[0]
+        return flex_attention(x, x, x, lambda score, *_: score * heat)
+
+    assert_matches_cpu(attend, torch.randn(1, 1, 1100, 4), torch.tensor(0.5), grad=True, atol=2e-4, rtol=2e-3)
+
+
+def capped(x, cap, flex):
+    def score_mod(score, _batch, _head, row, column):
+        return (score / cap).tanh() * (cap * 2) + (row - column < cap) * score.clamp(-cap, cap)
+
+    return written_out(x, x, x, score_mod, everything)[0] if x.is_cpu else flex(x, x, x, score_mod)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_captured_float_that_changes_compiles_nothing(is_compiled):
+    flex = torch.compile(flex_attention, fullgraph=True) if is_compiled else flex_attention
+
+    def gradient(device, cap):
+        x = torch.arange(48.0).sin().view(1, 2, 6, 4).to(device).requires_grad_()
+        return torch.autograd.grad(capped(x, cap, flex).square().sum(), x)[0].cpu()
+
+    # Dynamo takes the first value for a constant.
+    for cap in (1.5, 2.5):
+        torch.testing.assert_close(gradient("tpu", cap), gradient("cpu", cap), **CLOSE)
+    with counted() as counts:
+        for cap in (0.7, 3.25):
+            torch.testing.assert_close(gradient("tpu", cap), gradient("cpu", cap), **CLOSE)
+    assert counts["programs"] == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_captured_numbers_change_in_masks_and_in_ops_that_take_no_tensor(mode, is_compiled):
+    flex = torch.compile(flex_attention, fullgraph=True) if is_compiled else flex_attention
+
+    def attend(x, slope, window):
+        def score_mod(score, *_):
+            return F.leaky_relu(score, slope) * math.sqrt(slope)
+
+        def mask_mod(_batch, _head, row, column):
+            return ((row - column).abs() < window) & (column - row < slope * 10)
+
+        if x.is_cpu:
+            return written_out(x, x, x, score_mod, mask_mod)[0]
+        return flex(x, x, x, score_mod, create_block_mask(mask_mod, None, None, 12, 12, "tpu"))
+
+    with mode():
+        for slope, window in [(0.1, 3), (0.3, 4), (0.7, 9)]:
+            assert_matches_cpu(attend, torch.randn(1, 1, 12, 4), slope, window, grad=torch.is_grad_enabled(), **CLOSE)
+
+
 def test_blocks_that_are_not_listed_are_never_read():
     q, k, v = (torch.randn(1, 1, 2048, 4) for _ in range(3))
     expected = F.scaled_dot_product_attention(q, k[:, :, 640:768], v[:, :, 640:768])

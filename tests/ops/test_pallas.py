@@ -1,14 +1,18 @@
 """JAX functions and Pallas kernels as ops. Kernels run in their interpreted form; the TPU form is only exported."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
 from jax.experimental import pallas
+from jax.experimental.pallas import tpu as pallas_tpu
 
 from tests.support import assert_matches_cpu, counted, dumped_programs, run_python
-from torch_systolic._kernels import jax_export, splash
+from torch_systolic import _C
+from torch_systolic._kernels import flash, jax_export, jax_import, splash
 
 jax_op = torch.tpu.pallas.jax_op
 
@@ -69,6 +73,89 @@ def test_lists_optional_arrays_several_results_and_64_bits():
     assert_matches_cpu(function, torch.randint(2**50, (3, 2)), torch.randint(2**50, (3, 4)), torch.tensor(5))
 
 
+def test_a_function_may_leave_its_arrays_unused():
+    @jax_op("tests::unused")
+    def unused(x: jax.Array, y: jax.Array, uses_y: bool) -> jax.Array:
+        return y + 1 if uses_y else jnp.arange(len(x))
+
+    x, y = torch.zeros(2).to("tpu"), torch.ones(2).to("tpu")
+    assert [unused(x, y, uses_y).tolist() for uses_y in (True, False)] == [[2, 2], [0, 1]]
+
+
+def test_static_arguments_that_compare_equal_are_told_apart():
+    traced = []
+
+    @jax_op("tests::statics")
+    def statics(x: jax.Array, number: torch.types.Number, factors: list[float]) -> jax.Array:
+        traced.append(repr((number, factors)))
+        return 1 / (x * factors[0])
+
+    calls = [(1, [0.0]), (1, [-0.0]), (1.0, [0.0]), (True, [0.0]), (0.0, [math.nan]), (-0.0, [math.nan])]
+    results = [statics(torch.ones(1).to("tpu"), *call) for call in calls * 2]
+    assert traced == list(map(repr, calls))
+    assert [result.item() for result in results[:2]] == [math.inf, -math.inf]
+
+
+def test_kernels_are_lowered_for_a_generation_of_chip():
+    """Each of these asks JAX for the chip's properties."""
+
+    def signs(x_block, out_block):
+        out_block[...] = jnp.sign(x_block[...])
+
+    def copy(x_block, out_block):
+        out_block[...] = x_block[...]
+
+    def pipelined(x_ref, out_ref):
+        block = pallas.BlockSpec((8, 128), lambda i: (i, 0))
+        pallas_tpu.emit_pipeline(copy, grid=(2,), in_specs=[block], out_specs=[block])(x_ref, out_ref)
+
+    def in_blocks(kernel, block, grid):
+        return lambda x: pallas.pallas_call(
+            kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=grid, in_specs=[block], out_specs=block
+        )(x)
+
+    for function, shape in [
+        (in_blocks(copy, pallas.BlockSpec((1024,), lambda i: (i,)), (2,)), (2048,)),
+        (in_blocks(signs, pallas.BlockSpec(), ()), (8, 128)),
+        (in_blocks(pipelined, pallas.BlockSpec(memory_space=pallas.ANY), ()), (16, 128)),
+    ]:
+        assert "tpu_custom_call" in jax_export.export(function, ((shape, torch.float32),), for_tpu=True).definitions
+
+
+@pytest.mark.parametrize(("kind", "cores"), [("TPU v5", 2), ("TPU v5 lite", 1)])
+def test_a_kernel_sees_the_plugins_kind_of_chip(monkeypatch, kind, cores):
+    seen = []
+
+    @jax_op("tests::chip")
+    def chip(x: jax.Array) -> jax.Array:
+        seen.append((jax.sharding.get_abstract_mesh().abstract_device.device_kind, pallas_tpu.get_tpu_info().num_cores))
+        return x + 1
+
+    x = torch.ones(1).to("tpu")
+    chip(x)
+    monkeypatch.setattr(_C, "platform", lambda: "tpu")
+    monkeypatch.setattr(_C, "device_attributes", lambda _: {"kind": kind})
+    chip(x)
+    assert seen == [("TPU v6 lite", 1), (kind, cores)]
+
+
+def test_float32_products_have_the_devices_precision_and_narrow_kernels_their_own():
+    def product(x, inside=jnp.float32):
+        def kernel(x_block, out_block):
+            out_block[...] = jnp.dot(*[x_block[...].astype(inside)] * 2, preferred_element_type=jnp.float32)
+
+        return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x) @ x
+
+    def precise_products(function, for_tpu=False):
+        exported = jax_export.export(function, (((128, 128), torch.float32),), for_tpu)
+        return exported.definitions.count("precision = [HIGHEST, HIGHEST]")
+
+    assert (precise_products(product), precise_products(product, for_tpu=True)) == (2, 1)
+    assert precise_products(lambda x: product(x, jnp.bfloat16)) == 0
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        assert precise_products(product) == 0
+
+
 def test_for_a_tpu_it_is_a_custom_call_and_a_misaligned_block_raises_with_the_reason(monkeypatch):
     exported = jax_export.export(scaled_sum, (((16, 128), torch.float32),) * 2, for_tpu=True)
     assert "tpu_custom_call" in exported.definitions
@@ -87,7 +174,8 @@ def test_mistakes_are_named():
         op(torch.ones(8, 128), torch.ones(8, 128))
 
 
-def test_a_second_process_finds_the_program_and_jax_is_imported_only_on_use(tmp_path):
+def test_a_second_process_finds_the_program_and_jax_stays_off_the_chip(tmp_path):
+    """JAX_FORCE_TPU_INIT has JAX's import act as on a TPU host."""
     script = """
         import os, sys, torch
         del os.environ["JAX_PLATFORMS"]
@@ -96,13 +184,28 @@ def test_a_second_process_finds_the_program_and_jax_is_imported_only_on_use(tmp_
         jax_op = torch.tpu.pallas.jax_op
         import jax
         assert jax.config.jax_platforms == "cpu"
+        assert not {"ENABLE_RUNTIME_UPTIME_TELEMETRY", "TPU_ML_PLATFORM_VERSION"} & os.environ.keys()
+        assert (os.environ["TPU_ML_PLATFORM"], os.environ["LIBTPU_INIT_ARGS"]) == ("mine", "--mine")
         @jax_op("tests::cumulative")
         def cumulative(x: jax.Array) -> jax.Array:
             return x.cumsum()
         print(cumulative(x).sum().item(), torch.tpu.stats()["compilations"])
     """
-    runs = [run_python(script, TORCH_TPU_CACHE_DIR=str(tmp_path), JAX_PLATFORMS="cpu").stdout for _ in range(2)]
+    host = {
+        "JAX_FORCE_TPU_INIT": "1",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ML_PLATFORM": "mine",
+        "LIBTPU_INIT_ARGS": "--mine",
+    }
+    runs = [run_python(script, TORCH_TPU_CACHE_DIR=str(tmp_path), JAX_PLATFORMS="cpu", **host).stdout for _ in range(2)]
     assert runs == ["10.0 1\n", "10.0 0\n"]
+
+
+def test_a_jax_that_holds_the_chip_already_is_reported(monkeypatch):
+    monkeypatch.setattr(jax_import.xla_bridge, "backends_are_initialized", lambda: True)
+    monkeypatch.setattr(jax_import.xla_bridge, "backends", lambda: {"tpu": None, "cpu": None})
+    with pytest.warns(UserWarning, match="JAX has already opened the TPU.*set JAX_PLATFORMS=cpu"):
+        jax_import.choose_the_cpu()
 
 
 def windowed(q, k, v, window):
@@ -135,19 +238,59 @@ def test_a_compiler_that_refuses_splash_gives_the_tiled_form_and_one_warning(mon
     splash.is_accepted.cache_clear()
 
 
-def test_on_a_tpu_the_flash_backend_is_splash():
+def test_a_lack_of_memory_in_the_trial_is_not_remembered_as_a_refusal(monkeypatch):
+    failures = [None, torch.OutOfMemoryError("tpu:0 is out of memory.")]
+    monkeypatch.setattr(jax_export, "is_for_tpu", lambda: True)
+    monkeypatch.setattr(splash, "_failure", lambda *_: failures.pop())
+    types, settings = (((1, 1, 128, 128), torch.bfloat16),) * 3, splash.Settings(True, -1, 128, 128)
+    with pytest.raises(torch.OutOfMemoryError):
+        splash.is_accepted(types, settings, jax_export.target())
+    assert splash.is_accepted(types, settings, jax_export.target())
+    # The gradients take two kernels, and the forward one does not run again.
+    exports = splash._exported(types, settings, jax_export.target())
+    assert [one.definitions.count("@tpu_custom_call") for one in exports] == [1, 2]
+    splash.is_accepted.cache_clear()
+    splash._exported.cache_clear()
+
+
+def test_splash_saves_each_activation_once():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        windowed(*(x.to("tpu").requires_grad_() for x in heads()), None)
+    assert len({x.data_ptr() for x in saved if x.numel() >= 2 * 256 * 128}) == 4
+    assert [tuple(x.shape) for x in saved if x.numel() < 2 * 256 * 128 and x.dim()] == [(2, 2, 256)]
+
+
+def test_splash_takes_the_largest_block_that_divides_the_length():
+    assert [flash.fitted_block(length, 512) for length in (128, 1152, 1408, 2048)] == [128, 384, 128, 512]
+
+
+def test_on_a_tpu_the_flash_backend_is_splash_for_plain_bfloat16_tensors():
     run_python("""
-        import torch, torch.nn.functional as F
+        import torch, torch.distributed as dist
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
         from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.functional import scaled_dot_product_attention
         from torch_systolic import _kernels
+
+        def attend(x):
+            return scaled_dot_product_attention(x, x, x)
+
         _kernels.offer_splash_as_flash()
-        x = torch.randn(1, 1, 128, 128)
-        expected, x = F.scaled_dot_product_attention(x, x, x), x.to("tpu").requires_grad_()
-        usual = F.scaled_dot_product_attention(x, x, x)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            flash, short = F.scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x[:, :, :5], x, x)
-        assert ["splash" in y.grad_fn.name() for y in (usual, flash, short)] == [False, True, False]
-        torch.testing.assert_close([usual.cpu(), flash.cpu()], [expected] * 2, atol=1e-4, rtol=1e-4)
+        dist.init_process_group("tpu_dist", store=dist.HashStore(), rank=0, world_size=1)
+        wide = (torch.randn(1, 1, 128, 128) / 4).bfloat16().float().requires_grad_()
+        expected = attend(wide)
+        (slope,) = torch.autograd.grad(expected.sum(), wide)
+        x = wide.detach().bfloat16().to("tpu").requires_grad_()
+        usual = attend(x)
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            flash, short, full = attend(x), attend(x[:, :, :5]), attend(x.float())
+            sharded = attend(DTensor.from_local(x, init_device_mesh("tpu", (1,)), [Shard(1)])).to_local()
+            transformed = torch.func.grad(lambda x: attend(x).sum())(x)
+        assert ["splash" in y.grad_fn.name() for y in (usual, flash, short, full)] == [False, True, False, False]
+        narrow = [y.cpu().float() for y in (usual, flash, sharded, transformed)]
+        torch.testing.assert_close(narrow, [expected] * 3 + [slope], atol=4e-3, rtol=1.6e-2)
+        torch.testing.assert_close(full.cpu(), expected)
     """)
 
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch_systolic import _C
 from torch_systolic._compile import checkpointing, control, origins, placement
 from torch_systolic._compile.routine import Op, Routine, Step, Values, is_subgraph, step_for
+from torch_systolic._kernels import derivatives
 from torch_systolic._runtime.origins import are_lines_requested
 
 _log = logging.getLogger("torch_systolic.compile")
@@ -56,7 +57,9 @@ class Segment:
         values.update(zip(self.outputs, self._call([values[node] for node in self.inputs]), strict=True))
 
     def _call(self, arguments: list[Any]) -> list[Any]:
-        if _C.eager_mode() != torch.tpu.EagerMode.DEFER_AND_FUSE.value:  # type: ignore[attr-defined]
+        is_fused = _C.eager_mode() == torch.tpu.EagerMode.DEFER_AND_FUSE.value  # type: ignore[attr-defined]
+        # A trace knows nothing of forward mode's tangents, but each op does.
+        if not is_fused or derivatives.has_tangent(arguments):
             ops = (step_for(node, checkpointing.SUBSTITUTES) for node in self._nodes)
             return Routine(self.inputs, ops, self.outputs)(arguments)
         traces = self._traces[are_lines_requested()]

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
+
+from torch_systolic._kernels import derivatives
 
 # It may give NotImplemented.
 Kernel: TypeAlias = Callable[..., Any]
@@ -25,9 +26,7 @@ def or_decomposed(name: str, kernel: Kernel) -> Kernel:
 
 
 def _is_plain(arguments: tuple[Any, ...]) -> bool:
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    if derivatives.is_transformed() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return False
     tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
     return not any(torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python) for tensor in tensors)

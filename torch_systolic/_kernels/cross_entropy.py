@@ -1,11 +1,14 @@
 """`linear_cross_entropy` without its logits (csrc/ops/nn/linear_cross_entropy.cc)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_systolic._kernels import derivatives
+from torch_systolic._kernels.derivatives import Tensors
 from torch_systolic._patches import linear_cross_entropy as patch
 
 
@@ -22,20 +25,30 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(weight.shape if for_weight else 0), x.new_empty(weight.size(0))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[0])
+def _backward(kept: Tensors, grads: Tensors, wanted: Sequence[bool]) -> Tensors:
+    of_totals, of_picked = (torch.zeros_like(kept[-1]) if grad is None else grad for grad in grads)
+    if derivatives.needs_plain_ops(grads):
+        return _gradients_from_all_logits(of_totals, of_picked, *kept[:-1])
+    found: Tensors = torch.ops.systolic.logit_totals_backward(of_totals, of_picked, *kept, wanted[1])
+    return found
 
 
-def _backward(ctx: Any, of_totals: Tensor, of_picked: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad
-    grads = torch.ops.systolic.logit_totals_backward(of_totals, of_picked, *ctx.saved_tensors, wanted[1])
-    return *(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=False)), None
+def _gradients_from_all_logits(
+    of_totals: Tensor, of_picked: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor
+) -> Tensors:
+    """The same gradients out of ops that autograd can differentiate any number of times."""
+    x, matrix = x.to(_wide(x)), matrix.to(_wide(x))
+    logits = x @ matrix.T + (0 if bias is None else bias)
+    is_target = target[:, None] == torch.arange(len(matrix), device=x.device)
+    of_logits = logits.softmax(1) * of_totals[:, None] + of_picked[:, None].where(is_target, 0)
+    return of_logits @ matrix, of_logits.T @ x, of_logits.sum(0)
 
 
 def install() -> None:
-    torch.library.register_fake("systolic::logit_totals", _fake_totals)
+    op = torch.ops.systolic.logit_totals.default
+    torch.library.register_fake(op, _fake_totals)
     torch.library.register_fake("systolic::logit_totals_backward", _fake_gradients)
-    torch.library.register_autograd("systolic::logit_totals", _backward, setup_context=_save)
+    derivatives.define(op, keep=lambda arguments, results: (*arguments, results[0]), backward=_backward)
     patch.takers.append(linear_cross_entropy)
 
 
@@ -53,12 +66,14 @@ def linear_cross_entropy(
 ) -> Any:
     """NotImplemented for what PyTorch's own function serves as well, or has the message for."""
     is_usual = x.dim() == matrix.dim() == 2 and target.shape == x.shape[:1] and target.dtype == torch.int64
-    if not is_usual or reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+    if not is_usual or derivatives.is_transformed():
+        return NotImplemented
+    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
         return NotImplemented
     classes, result_dtype = matrix.size(0), x.dtype
     if any(one is not None and one.shape != (classes,) for one in (linear_bias, weight)) or x.numel() * classes == 0:
         return NotImplemented
-    # One tile would hold all the logits, and PyTorch's ops can be differentiated twice.
+    # One tile would hold all the logits.
     if classes <= 2048 and x.dtype == _wide(x) and options is None:
         return NotImplemented
     if torch.is_autocast_enabled("tpu") and x.dtype != torch.float64:

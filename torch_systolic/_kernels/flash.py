@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_systolic._kernels import derivatives, windowed
+
 LANES = 128
 _BLOCK = 512
 
@@ -36,14 +38,19 @@ def misfit(query: Tensor, key: Tensor, value: Tensor, is_grouped: bool) -> str |
     return None
 
 
+def fitted_block(length: int, most: int) -> int:
+    """The largest multiple of 128 that divides the length, up to `most`."""
+    return next(block for block in range(min(length, most), 0, -LANES) if length % block == 0)
+
+
 def _accepted_settings(query: Tensor, key: Tensor, value: Tensor, *settings: int) -> list[int] | None:
     from torch_systolic._kernels import jax_export, splash
 
     is_causal, window, *blocks = settings
-    fitted = [math.gcd(int(x.size(2)), block) for x, block in zip((query, key), blocks, strict=True)]
+    fitted = [fitted_block(int(x.size(2)), block) for x, block in zip((query, key), blocks, strict=True)]
     chosen = splash.Settings(bool(is_causal), window, *fitted)
     types = jax_export.types_of((query, key, value))
-    return [int(one) for one in chosen] if splash.is_accepted(types, chosen, jax_export.is_for_tpu()) else None
+    return [int(one) for one in chosen] if splash.is_accepted(types, chosen, jax_export.target()) else None
 
 
 # What torch.compiler.assume_constant_result sets, which would import Dynamo.
@@ -53,19 +60,18 @@ _accepted_settings._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def splash_or_tiled(
     query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool, window: int | None, *blocks: int
 ) -> Tensor:
-    settings = _accepted_settings(query, key, value, is_causal, -1 if window is None else window, *blocks)
-    if settings is not None:
-        output: Tensor = torch.ops.systolic.splash([query * scale, key, value], settings)[0]
-        return output
-    mask = None
-    if window is not None:
-        mask = (
-            query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril(0 if is_causal else window).triu(-window)
-        )
-    is_causal = is_causal and mask is None
-    return torch.ops.aten.scaled_dot_product_attention.default.decompose(  # type: ignore[no-any-return]
-        query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=True
-    )
+    settings = None
+    if _suits_the_kernel(query, key, value):
+        settings = _accepted_settings(query, key, value, is_causal, -1 if window is None else window, *blocks)
+    if settings is None:
+        return windowed.attention(query, key, value, scale, is_causal, window)
+    output: Tensor = torch.ops.systolic.splash([query * scale, key, value], settings)[0]
+    return output
+
+
+def _suits_the_kernel(*tensors: Tensor) -> bool:
+    """The op has no rules for function transforms, nor for subclasses that wrap tensors, such as DTensor."""
+    return not (derivatives.is_transformed() or any(hasattr(x, "__tensor_flatten__") for x in tensors))
 
 
 def attention(
@@ -79,7 +85,9 @@ def attention(
 ) -> Any:
     """`scaled_dot_product_attention`, inside `sdpa_kernel(SDPBackend.FLASH_ATTENTION)`."""
     is_asked = torch._C._get_flash_sdp_enabled() and not torch._C._get_overrideable_sdp_enabled()
-    may_run = is_asked and mask is None and not dropout and importlib.util.find_spec("jax")
+    # The kernel is made for bfloat16, as CUDA's flash attention is for 16 bits.
+    is_usual = mask is None and not dropout and query.dtype == torch.bfloat16
+    may_run = is_asked and is_usual and importlib.util.find_spec("jax")
     if may_run and misfit(query, key, value, options.get("enable_gqa", False)) is None:
         scale = options.get("scale")
         scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale

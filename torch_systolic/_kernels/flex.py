@@ -11,12 +11,15 @@ from torch._higher_order_ops.flex_attention import (
     _permute_strides,
     create_fw_bw_graph,
     flex_attention,
+    flex_attention_autograd,
     flex_attention_backward,
 )
+from torch.fx import GraphModule
 from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torch_systolic import _C
+from torch_systolic._kernels import derivatives, flex_functions
 
 # The ops take and give logarithms to base 2.
 _LOG_2 = math.log(2)
@@ -76,13 +79,19 @@ class _Scoring:
             modified = score_mod(scores, *places, *self._score_buffers)
         return [modified.where(self._is_visible(places), -math.inf)]
 
-    def gradients(self, joint: Callable[..., Any], arguments: list[Tensor]) -> list[Tensor | None]:
+    def gradients(self, joint: GraphModule, arguments: list[Tensor]) -> list[Tensor | None]:
         """Of the scores, then of each buffer."""
         scores, places, unmapped = arguments[0], self._places(*arguments[:3]), [None] * len(self._score_buffers)
+
+        def at_one_score(score: Tensor, *others: Any) -> list[Any]:
+            of_score, *of_buffers = flex_functions.ScoreGradients(joint).run(score, *others)
+            # It has none if the function ignores the score.
+            return [torch.zeros_like(score) if of_score is None else of_score, *of_buffers]
+
         with TransformGetItemToIndex():
-            mapped = _vmap_for_bhqkv(joint, (0,), (0, *unmapped), [0, None, None, None, None, *unmapped])
+            mapped = _vmap_for_bhqkv(at_one_score, (0,), (0, *unmapped), [0, *unmapped])
             of_scores, *others = mapped(scores, *places, arguments[3], *self._score_buffers)
-        return [of_scores.where(self._is_visible(places), 0), *others[4:]]
+        return [of_scores.where(self._is_visible(places), 0), *others]
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
@@ -119,7 +128,7 @@ def backward(
     of_output: Tensor | None,
     of_totals: Tensor | None,
     score_mod: Callable[..., Any],
-    joint: Callable[..., Any],
+    joint: GraphModule,
     block_mask: Sequence[Any],
     scale: float,
     _options: dict[str, Any],
@@ -161,8 +170,38 @@ def _traced(function: Callable[..., Any], *arguments: Any) -> Any:
     return tree_unflatten(traces.call(tensors) or (), result_layouts[0])
 
 
+def _without_host_floats(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Any],
+    block_mask: Sequence[Any],
+    scale: float,
+    options: dict[str, Any],
+    score_buffers: Sequence[Any] = (),
+    mask_buffers: Sequence[Any] = (),
+) -> tuple[Any, ...]:
+    score_mod, score_buffers = flex_functions.without_host_floats(score_mod, score_buffers, query)
+    mask_mod, mask_buffers = flex_functions.without_host_floats(block_mask[-1], mask_buffers, query)
+    return query, key, value, score_mod, (*block_mask[:-1], mask_mod), scale, options, score_buffers, mask_buffers
+
+
+def autograd_forward(*arguments: Any) -> Any:
+    return flex_attention_autograd(*_without_host_floats(*arguments))
+
+
+def autograd_backward(*arguments: Any) -> Any:
+    if derivatives.has_tangent(arguments):
+        derivatives.refuse_forward_mode("flex_attention's gradient")
+    with torch._C._AutoDispatchBelowAutograd():
+        gradients = flex_attention_backward(*arguments)
+    message = "flex_attention has no second derivative; write the attention out with matmul and softmax"
+    return derivatives.as_last_derivative(gradients, arguments, message)
+
+
 def eager_forward(*arguments: Any) -> Any:
-    return _traced(forward, *arguments)
+    # Inference mode skips `autograd_forward`.
+    return _traced(forward, *_without_host_floats(*arguments))
 
 
 def eager_backward(*arguments: Any) -> Any:

@@ -1,29 +1,29 @@
 """Turns a JAX function into StableHLO that our programs link. Importing this imports JAX."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_systolic import _C
-from torch_systolic._runtime import startup
+from torch_systolic._kernels.jax_import import jax
+from torch_systolic._runtime import modes, startup
 
-try:
-    import jax
-    from jax.experimental.pallas import tpu as pallas_tpu
-    from jax.interpreters import mlir
-    from jaxlib.mlir import ir
-except ImportError as error:
-    raise ImportError("Pallas and JAX functions need JAX; run `pip install 'torch-systolic[pallas]'`") from error
+# isort: split
+from jax.experimental.pallas import tpu as pallas_tpu
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
-# JAX only traces here. Left to choose, it would open the chip, which one client holds at a time.
-if not jax.config.values["jax_platforms"]:
-    jax.config.update("jax_platforms", "cpu")
+__all__ = ["Exported", "Target", "Types", "export", "is_for_tpu", "jax", "target", "types_of"]
 
-__all__ = ["Exported", "Types", "export", "is_for_tpu", "jax", "types_of"]
+# What kernels are traced for where there is no chip.
+_USUAL_KIND = "TPU v6 lite"
+# Their two cores act as one device.
+_MEGACORE_KINDS = ("TPU v4", "TPU v5", "TPU v5p")
 
 Types = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 
@@ -37,38 +37,80 @@ def is_for_tpu() -> bool:
     return _C.platform() == "tpu"
 
 
+class Target(NamedTuple):
+    """All that an export depends on besides its function and types, and so a part of its key in a cache."""
+
+    for_tpu: bool
+    device_kind: str
+    # Whether float32 products keep float32's precision. Kernels have nothing between that and bfloat16's.
+    is_precise: bool
+
+
+def target() -> Target:
+    for_tpu = is_for_tpu()
+    kind = _C.device_attributes(0)["kind"] if _C.platform() == "tpu" else _USUAL_KIND
+    return Target(for_tpu, kind, modes.get_precision() != modes.Precision.DEFAULT)
+
+
 class Exported(NamedTuple):
     name: str
     definitions: str
     results: Types
     # How the function nests its results.
     layout: Any
+    # The positions of the arguments that it uses. JAX drops the others, along with any work that no result needs.
+    used: tuple[int, ...]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         models = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in self.results]
-        results: list[Tensor] = torch.ops.systolic.linked_call(self.name, self.definitions, tensors, models)
+        inputs = [tensors[place] for place in self.used]
+        results: list[Tensor] = torch.ops.systolic.linked_call(self.name, self.definitions, inputs, models)
         return results
 
 
 def export(function: Callable[..., Any], types: Types, for_tpu: bool) -> Exported:
     """For a TPU, Pallas kernels become `tpu_custom_call`. Otherwise they are interpreted, in plain StableHLO."""
     arguments = [jax.ShapeDtypeStruct(shape, str(dtype).removeprefix("torch.")) for shape, dtype in types]
-    with _settings(types, for_tpu):
+    chosen = target()._replace(for_tpu=for_tpu)
+    with _settings(types, chosen) as stack:
         # A new function, since JAX remembers traces.
-        jitted = jax.jit(lambda *arrays: function(*arrays), keep_unused=True)
+        jitted = jax.jit(lambda *arrays: function(*arrays))
+        if chosen.is_precise and _takes_full_precision(jitted.trace(*arguments).jaxpr.jaxpr):
+            stack.enter_context(jax.default_matmul_precision("highest"))
         exported = jax.export.export(jitted, platforms=["tpu" if for_tpu else "cpu"])(*arguments)
     if exported.ordered_effects or exported.unordered_effects:
         raise ValueError("it has effects, such as printing or a call back to Python, which an op cannot have")
     results = tuple((tuple(one.shape), getattr(torch, one.dtype.name)) for one in exported.out_avals)
-    return Exported(*_as_private_functions(exported.mlir_module()), results, exported.out_tree)
+    name, definitions = _as_private_functions(exported.mlir_module())
+    return Exported(name, definitions, results, exported.out_tree, tuple(exported.module_kept_var_idx))
 
 
-def _settings(types: Types, for_tpu: bool) -> AbstractContextManager[Any]:
+def _takes_full_precision(jaxpr: Any) -> bool:
+    """JAX sets one precision for all products, and a kernel's narrow ones must keep the default."""
+    products = list(_products(jaxpr, is_in_kernel=False))
+    return any(is_wide for is_wide, _ in products) and all(is_wide for is_wide, in_kernel in products if in_kernel)
+
+
+def _products(jaxpr: Any, is_in_kernel: bool) -> Iterator[tuple[bool, bool]]:
+    """For each product, whether it has operands of 32 bits or more, and whether it is inside a Pallas kernel."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
+            yield all(one.aval.dtype.itemsize >= 4 for one in equation.invars), is_in_kernel
+        for inner in jaxprs_in_params(equation.params):
+            yield from _products(inner, is_in_kernel or name in ("pallas_call", "core_map", "mpmd_map"))
+
+
+def _settings(types: Types, chosen: Target) -> ExitStack:
+    cores = 2 if chosen.device_kind in _MEGACORE_KINDS else 1
+    device = jax.sharding.AbstractDevice(chosen.device_kind, cores, "tpu")
     with ExitStack() as stack:
+        # Tracing and lowering a kernel ask for the chip's generation, which would otherwise be that of JAX's CPU.
+        stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)))
         # TPU kernels do not lower with 64-bit defaults, so those are on only where an argument needs them.
         is_wide = any(dtype.itemsize == (16 if dtype.is_complex else 8) for _, dtype in types)
         stack.enter_context(jax.enable_x64(is_wide))
-        if not for_tpu:
+        if not chosen.for_tpu:
             stack.enter_context(pallas_tpu.force_tpu_interpret_mode(True))  # type: ignore[arg-type]
         return stack.pop_all()
 

@@ -6,8 +6,6 @@ The lengths live on the host. PyTorch's op runs there on the rows' numbers, whic
 import torch
 from torch import Tensor
 
-from torch_systolic._kernels.composite import Kernel
-
 
 def pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     numbers = torch.arange(padded.size(0) * padded.size(1), device="cpu").view(padded.shape[:2])
@@ -24,6 +22,3 @@ def unpack(
     is_padding = (rows < 0).view(*rows.shape, *[1] * (data.dim() - 1))
     padded = taken.masked_fill(is_padding.to(data.device), fill)
     return padded.transpose(0, 1) if batch_first else padded, lengths
-
-
-KERNELS: dict[str, Kernel] = {"_pack_padded_sequence": pack, "_pad_packed_sequence": unpack}

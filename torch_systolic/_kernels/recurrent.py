@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_systolic._kernels import packing
+from torch_systolic._kernels import derivatives, packing
 from torch_systolic._kernels.composite import Kernel
 
 
@@ -24,16 +24,10 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            wanted = [tensor for tensor, needed in zip(saved, ctx.needs_input_grad[2:], strict=False) if needed]
-            results = _unrolled(ctx.cell, ctx.is_reversed, *saved[:7])
-            total = [result for result in zip(results, gradients, strict=True) if result[0].requires_grad]
-            outputs, weights = zip(*total, strict=True)
-            found = iter(torch.autograd.grad(outputs, wanted, weights, create_graph=True, allow_unused=True))
-            return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+        if derivatives.needs_plain_ops(gradients):
+            return None, None, *_gradients_of_unrolled(ctx, gradients)
 
-        weight, bias, projection, lengths, workspaces, hidden, *projected = saved[3:]
+        weight, bias, projection, lengths, workspaces, hidden, *projected = ctx.saved_tensors[3:]
         of_hidden, of_state, of_gates, *others = torch.ops.systolic.recurrence_backward(
             ctx.cell, gradients[2], *gradients[:2], workspaces, weight, projection, lengths, ctx.is_reversed
         )
@@ -46,6 +40,21 @@ class _Recurrence(torch.autograd.Function):
 
 def _outer_sum(of_results: Tensor, inputs: Tensor) -> Tensor:
     return of_results.flatten(0, 1).T @ inputs.flatten(0, 1).conj()
+
+
+def _gradients_of_unrolled(ctx: Any, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    needs, is_recorded = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may have been computed from another, as a first state is from the weight. Through fresh views, the
+        # gradient of each leaves out that path, which autograd adds by itself.
+        inputs = [None if x is None else x.view_as(x) for x in ctx.saved_tensors[: len(needs)]]
+        results = _unrolled(ctx.cell, ctx.is_reversed, *inputs)  # type: ignore[arg-type]
+    outputs, weights = zip(
+        *(pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad), strict=True
+    )
+    wanted: list[Any] = [x for x, is_needed in zip(inputs, needs, strict=True) if is_needed]
+    found = iter(torch.autograd.grad(outputs, wanted, weights, create_graph=is_recorded, allow_unused=True))
+    return [next(found) if is_needed else None for is_needed in needs]
 
 
 def _unrolled(

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch._higher_order_ops.scan import scan_op_dense
+from torch._higher_order_ops.scan import scan_op, scan_op_dense
 
 from torch_systolic import _C
+from torch_systolic._kernels import derivatives
 
 Step = Callable[..., Sequence[Tensor | None]]
 
@@ -22,6 +24,17 @@ def traced(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], f
 
     tensors = iter(_C.traced_scan(list(carried), list(sequences), tensors_of))
     return [next(tensors) if present else None for present in is_present]
+
+
+def autograd(step: Step, *operands: Any, **options: Any) -> Any:
+    """PyTorch's own kernel drops tangents, and those terms of a second derivative that pass through what it saved."""
+    if derivatives.has_tangent(operands):
+        return scan_op_dense(step, *operands, **options)
+    results = scan_op.py_kernels[torch.DispatchKey.Autograd](step, *operands, **options)
+    message = "scan has no second derivative; use a Python loop"
+    for node in {x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None}:
+        node.register_hook(lambda found, given: derivatives.as_last_derivative(found, (operands, given), message))
+    return results
 
 
 def eager(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fixed: Sequence[Any]) -> Any:

@@ -80,10 +80,10 @@ def _to_dense(x: Tensor, dtype: torch.dtype | None = None, _masked_grad: bool | 
     return _add_(x._values().new_zeros(x.shape, dtype=dtype), x)
 
 
-def bag_backward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    """The device's own kernel gives the dense gradient."""
+def bag_backward(usual: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    """`usual` is autograd's kernel, which leads to the device's own for the dense gradient."""
     if not arguments[9]:
-        return aten._embedding_bag_backward.default.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        return usual.call_boxed(keys, *arguments)
     grad, indices, offsets, bags, sizes, _, rows, by_frequency, mode, _, *others = arguments
     return aten._embedding_bag_sparse_backward(grad, indices, offsets, bags, sizes, rows, by_frequency, mode, *others)
 

@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 # Each gives NotImplemented for what it does not want. The kernels, a higher layer, add theirs.
 takers: list[Callable[..., Any]] = []
@@ -21,8 +20,7 @@ def apply(functional: ModuleType) -> None:
     def linear_cross_entropy(input: Any, linear_weight: Any, target: Any, **options: Any) -> Any:
         tensors = input, linear_weight, target
         if all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "tpu" for x in tensors):
-            is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-            for take in () if is_transformed else takers:
+            for take in takers:
                 if (loss := take(*tensors, **options)) is not NotImplemented:
                     return loss
         return original(*tensors, **options)

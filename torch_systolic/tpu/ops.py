@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_systolic import _C
-from torch_systolic._kernels import flash
+from torch_systolic._kernels import derivatives, flash
+from torch_systolic._kernels.derivatives import Tensors
 from torch_systolic.tpu._collectives import all_gather_dim, ragged_all_to_all, reduce_scatter_dim
 
 __all__ = [
@@ -56,12 +57,15 @@ def _barrier(tensors: list[Tensor]) -> list[Tensor]:
     return _C.behind_barrier(*(tensor.clone() for tensor in tensors))
 
 
-def _barrier_backward(_: Any, grads: list[Tensor]) -> Any:
-    return _barrier(grads)
+def _behind_barrier(_kept: Tensors, derived: Tensors, *_: Any) -> Tensors:
+    """The gradients, or the tangents, get a barrier of their own."""
+    held = iter(_barrier([x for x in derived if x is not None]))
+    return [None if x is None else next(held) for x in derived]
 
 
 _barrier.register_fake(lambda tensors: [tensor.clone() for tensor in tensors])
-_barrier.register_autograd(_barrier_backward)
+_barrier.register_vmap(lambda _, axes, tensors: (_barrier(tensors), axes[0]))
+derivatives.define(torch.ops.systolic.barrier.default, backward=_behind_barrier, tangents=_behind_barrier)
 
 
 def optimization_barrier(inputs: Sequence[Tensor] | Tensor) -> Any:

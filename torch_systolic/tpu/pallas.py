@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import typing
 from collections.abc import Callable, Sequence
 from types import UnionType
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_systolic._kernels import jax_export
+from torch_systolic._kernels import derivatives, jax_export
 from torch_systolic._kernels.jax_export import jax
 
 __all__ = ["jax_op"]
@@ -59,6 +60,7 @@ def jax_op(
     run.__signature__ = kernel.signature  # type: ignore[attr-defined]
     op = torch.library.custom_op(name, run, mutates_args=())
     op.register_fake(fake)
+    derivatives.guard_forward_mode(op._opoverload, op._lib)
     return op
 
 
@@ -89,18 +91,20 @@ class _Kernel:
         if not tensors or any(tensor.device.type != "tpu" for tensor in tensors):
             devices = sorted({str(tensor.device) for tensor in tensors})
             raise RuntimeError(f'{self._name} runs on the tpu device, but its tensors are on {devices}; use .to("tpu")')
-        statics = tuple(None if isinstance(leaf, Tensor) else _fixed(leaf) for leaf in leaves)
-        return self._exported(layout, statics, jax_export.types_of(tensors), jax_export.is_for_tpu()), tensors
+        # As a key they must differ wherever their types or bits do. `==` takes -0.0 for 0.0 and True for 1, and no NaN
+        # for itself.
+        statics = pickle.dumps([None if isinstance(leaf, Tensor) else _fixed(leaf) for leaf in leaves])
+        return self._exported(layout, statics, jax_export.types_of(tensors), jax_export.target()), tensors
 
-    def _export(self, layout: Any, statics: tuple[Any, ...], types: jax_export.Types, for_tpu: bool) -> Any:
+    def _export(self, layout: Any, statics: bytes, types: jax_export.Types, target: jax_export.Target) -> Any:
         def of_arrays(*arrays: Any) -> Any:
             given = iter(arrays)
-            values = jax.tree.unflatten(layout, [next(given) if one is None else one for one in statics])
+            values = jax.tree.unflatten(layout, [next(given) if one is None else one for one in pickle.loads(statics)])
             bound = inspect.BoundArguments(self.signature, {name: values[name] for name in self.signature.parameters})
             return self._function(*bound.args, **bound.kwargs)
 
         try:
-            return jax_export.export(of_arrays, types, for_tpu)
+            return jax_export.export(of_arrays, types, target.for_tpu)
         except Exception as error:
             given = ", ".join(f"{dtype} {list(shape)}" for shape, dtype in types)
             raise RuntimeError(f"JAX cannot export {self._name} for {given}: {error}") from error

@@ -57,9 +57,11 @@ Tensor empty(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::L
 // Forward-mode autograd's placeholder. Real zeros cost nothing until they are computed.
 Tensor zero_tensor(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::Layout> layout,
                    optional<c10::Device> device, optional<bool> pin_memory) {
-  return at::native::_efficientzerotensor(
-      sizes, dtype, layout, c10::Device(kTpu, static_cast<c10::DeviceIndex>(tpu_of(device.value_or(kTpu)).index())),
-      pin_memory);
+  const c10::Device tpu(kTpu, static_cast<c10::DeviceIndex>(tpu_of(device.value_or(kTpu)).index()));
+  Tensor zeros = at::native::_efficientzerotensor(sizes, dtype, layout, tpu, pin_memory);
+  // ATen gives it the CPU's dispatch key, so an op that takes no other tensor would run the CPU's kernel on our memory.
+  zeros.unsafeGetTensorImpl()->_change_backend_component_keys(tpu);
+  return zeros;
 }
 
 const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<c10::MemoryFormat> format) {

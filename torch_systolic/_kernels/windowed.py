@@ -1,0 +1,16 @@
+"""What splash attention computes, by PyTorch's own choice of attention. It runs wherever the kernel cannot."""
+
+import torch
+from torch import Tensor
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool, window: int | None) -> Tensor:
+    mask = None
+    if window is not None:
+        mask = (
+            query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril(0 if is_causal else window).triu(-window)
+        )
+    is_causal = is_causal and mask is None
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(  # type: ignore[no-any-return]
+        query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=True
+    )
