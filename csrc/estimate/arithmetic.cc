@@ -30,7 +30,8 @@ Product convolution_of(const Type& image, const Type& kernel, const Type& output
   const Dims kernels = pick(kernel.shape, how.axes.kernel);
   const Dims outputs = pick(output.shape, how.axes.output);
   // Each place of the window is a product over the features. Where those are few, XLA takes the places with them.
-  const int64_t groups = how.feature_groups * how.batch_groups;
+  // On a mesh a device may have only some of the groups, so the sizes say how many there are.
+  const int64_t groups = (images[1] / kernels[1]) * (images[0] / outputs[0]);
   Product product{static_cast<double>(groups), outputs[0], kernels[1], outputs[1] / groups,
                   passes_of(all.precision, image.dtype)};
   for (size_t i = 2; i < outputs.size(); ++i) {

@@ -1,7 +1,7 @@
 // How much one op computes.
 #pragma once
 
-#include "estimate/dataflow.h"
+#include "passes/dataflow/dataflow.h"
 
 namespace systolic::estimate {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "estimate/partitioning.h"
+#include "estimate/device_share.h"
 #include "estimate/schedule.h"
 #include "ir/origin.h"
 
@@ -13,10 +13,9 @@ namespace {
 constexpr size_t kNotHeld = SIZE_MAX;
 
 struct Analysis {
-  explicit Analysis(const Compiled& compiled) : flow(dataflow_of(*compiled.program)) {
-    if (const auto& placement = compiled.program->placement()) flow = partitioned(flow, *placement, compiled.outputs);
-    schedule = schedule_of(flow);
-  }
+  explicit Analysis(const std::shared_ptr<const Program>& program)
+      : flow(program->placement() ? share_of_one_device(*program) : dataflow_of(*program)),
+        schedule(schedule_of(flow)) {}
 
   Dataflow flow;
   Schedule schedule;
@@ -37,7 +36,8 @@ bool is_backward(const OriginRef& origin) { return origin && origin->name.find('
 
 class Estimator {
  public:
-  Estimator(const blocks::Sequence& sequence, const std::vector<Compiled>& programs, std::vector<Known> inputs)
+  Estimator(const blocks::Sequence& sequence, const std::vector<std::shared_ptr<const Program>>& programs,
+            std::vector<Known> inputs)
       : sequence_(sequence),
         analyses_(programs.begin(), programs.end()),
         known_(std::move(inputs)),
@@ -177,7 +177,7 @@ blocks::Sequence single_launch(const std::shared_ptr<const Program>& program) {
   return sequence;
 }
 
-Estimate estimate_of(const blocks::Sequence& sequence, const std::vector<Compiled>& programs,
+Estimate estimate_of(const blocks::Sequence& sequence, const std::vector<std::shared_ptr<const Program>>& programs,
                      std::vector<Known> inputs) {
   return Estimator(sequence, programs, std::move(inputs)).run();
 }

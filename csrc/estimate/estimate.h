@@ -42,18 +42,11 @@ struct Estimate {
   bool has_open_loop = false;
 };
 
-// A program as the compiler gets it.
-struct Compiled {
-  std::shared_ptr<const Program> program;
-  // What XLA chose, on a mesh.
-  std::vector<Sharding> outputs = {};
-};
-
 // The sequence of a program that runs as one launch.
 blocks::Sequence single_launch(const std::shared_ptr<const Program>& program);
 
-// `programs` stand for the sequence's. `inputs` are needed only to count the iterations of loops, and may be empty.
-Estimate estimate_of(const blocks::Sequence& sequence, const std::vector<Compiled>& programs,
+// `programs` are the sequence's, tuned. `inputs` are needed only to count the iterations of loops, and may be empty.
+Estimate estimate_of(const blocks::Sequence& sequence, const std::vector<std::shared_ptr<const Program>>& programs,
                      std::vector<Known> inputs = {});
 
 }  // namespace systolic::estimate

@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "estimate/dataflow.h"
 #include "ir/integers.h"
+#include "passes/dataflow/dataflow.h"
 
 namespace systolic::estimate {
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/partitioning/pinning.h"
 #include "passes/tuning/tuning.h"
 
 namespace systolic::exec {
@@ -52,7 +53,7 @@ pjrt::CompileOptions combined(const ModuleInterface& module, pjrt::Options ours,
 }  // namespace
 
 std::shared_ptr<const Program> tuned_for(const Program& program, Platform platform, const Options& options) {
-  return tuning::tuned(program, options.lowers_for_tpu ? Platform::tpu : platform);
+  return partitioning::pinned(tuning::tuned(program, options.lowers_for_tpu ? Platform::tpu : platform), platform);
 }
 
 pjrt::CompileOptions compile_options(const Program& tuned, Platform platform, const pjrt::Options& flags) {

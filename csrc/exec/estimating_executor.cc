@@ -36,11 +36,8 @@ estimate::Estimate EstimatingExecutor::estimate(const Executable& executable, co
   if (executable.blocks) sequence = executable.blocks->sequence;
   if (!executable.blocks && !executable.loaded && shares_blocks_) sequence = blocks::split(program);
   if (!sequence) sequence = estimate::single_launch(executable.program);
-  std::vector<estimate::Compiled> programs;
-  for (const auto& one : sequence->programs) {
-    const Executable& compiled = executable.blocks ? *executable.blocks->executables[programs.size()] : executable;
-    programs.push_back({tuning::tuned(*one, Platform::tpu), compiled.outputs});
-  }
+  std::vector<std::shared_ptr<const Program>> programs;
+  for (const auto& one : sequence->programs) programs.push_back(tuning::tuned(*one, Platform::tpu));
 
   std::vector<estimate::Known> known(inputs.buffers.size());
   std::vector<std::vector<char>> bytes(known.size());

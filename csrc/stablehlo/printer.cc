@@ -5,6 +5,7 @@
 #include "ir/attributes.h"
 #include "ir/collective.h"
 #include "ir/origin.h"
+#include "ir/per_tile.h"
 #include "stablehlo/interface.h"
 #include "stablehlo/spelling.h"
 #include "stablehlo/syntax.h"
@@ -38,17 +39,23 @@ std::string module_attributes(const Program& program) {
               syntax::list(devices), "}");
 }
 
+std::string axis_name(int64_t axis) { return text("\"a", axis, "\""); }
+
 std::string declaration_of(const Mesh& mesh) {
-  const auto axis = [&](int64_t i) { return text("\"a", i, "\"=", mesh.axes[i]); };
+  const auto axis = [&](int64_t i) { return text(axis_name(i), "=", mesh.axes[i]); };
   return text("  sdy.mesh @mesh = <[", syntax::joined(range(std::ssize(mesh.axes)), axis), "]>\n");
 }
 
 std::string spelled(const Sharding& sharding, int64_t rank) {
   std::vector<std::string> axes(rank);
   for (const auto& [dimension, axis] : sharding.splits)
-    axes[dimension] += text(axes[dimension].empty() ? "" : ", ", "\"a", axis, "\"");
-  return text("#sdy.sharding<@mesh, [", syntax::joined(axes, [](const auto& one) { return text("{", one, "}"); }),
-              "]>");
+    axes[dimension] += text(axes[dimension].empty() ? "" : ", ", axis_name(axis));
+  return text("<@mesh, [", syntax::joined(axes, [](const auto& one) { return text("{", one, "}"); }), "]>");
+}
+
+std::string spelled(const std::vector<Sharding>& shardings, const std::vector<Type>& types) {
+  const auto one = [&](int64_t i) { return spelled(shardings[i], types[i].rank()); };
+  return text("#sdy.sharding_per_value<[", syntax::joined(range(std::ssize(types)), one), "]>");
 }
 
 class Printer {
@@ -63,7 +70,7 @@ class Printer {
     const Names results = body(program, arguments);
     std::vector<std::vector<std::string>> notes(arguments.size());
     for (size_t i = 0; placement && i < arguments.size(); ++i)
-      notes[i].push_back("sdy.sharding = " + spelled(placement->inputs[i], arguments[i].type.rank()));
+      notes[i].push_back("sdy.sharding = #sdy.sharding" + spelled(placement->inputs[i], arguments[i].type.rank()));
     std::vector<std::string> result_types;
     for (const Named& result : results) result_types.push_back(syntax::tensor(result.type));
     for (const Alias& alias : program.aliases()) {
@@ -118,8 +125,10 @@ class Printer {
     if (instruction.op == Op::constraint) {
       const auto [mesh, sharding] = instruction.as<attributes::Constraint>();
       if (mesh_ == nullptr || mesh_->number != mesh) return inputs;
-      return emit("sdy.sharding_constraint", inputs, types, "sharding = " + spelled(sharding, types[0].rank()));
+      return emit("sdy.sharding_constraint", inputs, types,
+                  "sharding = #sdy.sharding" + spelled(sharding, types[0].rank()));
     }
+    if (is_per_tile(instruction)) return manual_computation(instruction, inputs);
     if (is_elementwise(instruction.op)) {
       for (Named& input : inputs) input = broadcast(input, instruction.type.shape);
     }
@@ -141,6 +150,19 @@ class Printer {
       regions.push_back(region(function.input_types(), [&](const Names& all) { return body(function, all); }));
     }
     return emit(spelling.name, inputs, types, spelling.attributes, regions);
+  }
+
+  Names manual_computation(const Instruction& instruction, const Names& inputs) {
+    const auto [operands, results] = instruction.as<attributes::PerTile>();
+    const Program& function = *instruction.functions[0];
+    const std::vector<Type> tiles = function.input_types();
+    const std::vector<Type> types = instruction.result_types();
+    const std::string axes = syntax::joined(range(std::ssize(mesh_->axes)), axis_name);
+    const std::string attributes =
+        text("in_shardings = ", spelled(operands, tiles), ", manual_axes = #sdy<manual_axes{", axes,
+             "}>, out_shardings = ", spelled(results, types));
+    return emit("sdy.manual_computation", inputs, types, attributes,
+                {region(tiles, [&](const Names& all) { return body(function, all); }, "sdy.return")});
   }
 
   // Regions see the values around them, so captures are not passed: this cuts `inputs` down to the op's own operands.
@@ -177,12 +199,13 @@ class Printer {
     });
   }
 
-  std::string region(const std::vector<Type>& argument_types, const std::function<Names(const Names&)>& contents) {
+  std::string region(const std::vector<Type>& argument_types, const std::function<Names(const Names&)>& contents,
+                     std::string_view terminator = "stablehlo.return") {
     const Names arguments = fresh(argument_types);
     std::string outer = std::exchange(out_, "{\n");
     if (!arguments.empty()) out_ += text(indent_, "^bb0(", syntax::joined(arguments, declared), "):\n");
     indent_ += "  ";
-    emit("stablehlo.return", contents(arguments), {});
+    emit(terminator, contents(arguments), {});
     indent_.resize(indent_.size() - 2);
     return std::exchange(out_, std::move(outer)) + indent_ + "}";
   }

@@ -296,7 +296,9 @@ def mesh(device: str) -> list[Tensor]:
         tpu.spmd.shard_module(layer, line)
         tpu.spmd.mark_sharding(x, line, (0, None))
         tpu.spmd.mark_sharding(wide, line, (0, None))
-    return [*_with_gradients(layer.to(device)(x), *layer.parameters()), wide.amax(0), wide.amin(0)]
+    # Each device convolves its own tile.
+    y = F.conv1d(layer.to(device)(x).view(64, 8, 16), _random(device, 8, 1, 3), groups=8)
+    return [*_with_gradients(y, *layer.parameters()), wide.amax(0), wide.amin(0)]
 
 
 @_check(1e-4, is_untried=True)

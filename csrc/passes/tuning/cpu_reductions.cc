@@ -45,10 +45,21 @@ Value column_sums_by_eighths(const Value& node) {
 Value pool_gradient_by_position(const Value& node) {
   if (node.op() != Op::select_and_scatter || node.numel() > INT32_MAX) return node;
   const Value x = node.input(0);
-  const Value positions = reduce_window(first_maximum, {x, reshape(iota(x.numel()), x.shape())},
-                                        first_maximum_identities(x.dtype()), node.as<Window>())[1];
-  const Value sources = flatten(node.input(1).to(compute_type(x.dtype())));
-  return reshape(put(Combiner::add, zeros({sources.dtype(), {x.numel()}}), flatten(positions), sources, 0), x.shape())
+  const auto window = node.as<Window>();
+  // Positions count within a plane, so that a batch which is split over a mesh stays so.
+  int64_t batch = 0;
+  while (batch < x.rank() && window.sizes[batch] * window.strides[batch] == 1 &&
+         window.pad_before[batch] + window.pad_after[batch] == 0)
+    ++batch;
+  const auto in_rows = [&](const Value& y) {
+    return reshape(y, y.shape().first(batch) + Dims{product(y.shape().from(batch))});
+  };
+  const Dims plane = x.shape().from(batch);
+  const Value numbers = broadcast_to(reshape(iota(product(plane)), plane), x.shape());
+  const Value positions = reduce_window(first_maximum, {x, numbers}, first_maximum_identities(x.dtype()), window)[1];
+  const Value sources = node.input(1).to(compute_type(x.dtype()));
+  const Value blank = in_rows(zeros({sources.dtype(), x.shape()}));
+  return reshape(put_along_axis(Combiner::add, blank, in_rows(positions), in_rows(sources), -1), x.shape())
       .to(x.dtype());
 }
 

@@ -104,7 +104,7 @@ py::tuple estimate_outline(const py::object& function, const std::vector<std::pa
   int64_t argument_bytes = 0;
   for (const Type& type : program->input_types()) argument_bytes += estimate::padded_bytes(type);
   return py::make_tuple(argument_bytes,
-                        estimate_rows(estimate::estimate_of(estimate::single_launch(program), {{program}})));
+                        estimate_rows(estimate::estimate_of(estimate::single_launch(program), {program})));
 }
 
 const Bindings estimates{[](py::module_& module) {

@@ -1,4 +1,4 @@
-"""What XLA made of the marks: each tensor's sharding, and the collectives that it inserted."""
+"""What became of the marks: each tensor's sharding, and the collectives of the compiled programs."""
 
 import collections
 import contextlib

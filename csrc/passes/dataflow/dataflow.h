@@ -1,12 +1,15 @@
-// A program as the estimate sees it: calls are inlined, equal ops are merged, and types are those of one device.
+// A program as partitioning and the estimate see it: a list of steps, in which calls are inlined and equal ops merged.
 #pragma once
 
 #include "ir/collective.h"
 #include "ir/program.h"
 
-namespace systolic::estimate {
+namespace systolic {
 
 struct Dataflow;
+
+// For each dimension of an array, the axes of the mesh that split it, the major one first.
+using Splits = std::vector<Dims>;
 
 // What a collective sends.
 struct Exchange {
@@ -28,6 +31,10 @@ struct Step {
   // A loop's condition and body, or the branches.
   std::vector<Dataflow> bodies;
   std::optional<Exchange> exchange;
+  // These two are for a program on a mesh. Along `partial_axes` each device computes a part of the op's results, and
+  // the parts are then combined.
+  Splits splits = {};
+  Dims partial_axes = {};
 };
 
 struct Dataflow {
@@ -40,7 +47,10 @@ struct Dataflow {
 
 Dataflow dataflow_of(const Program& program);
 
+// The steps that hold the results of the op at `position`: itself, or those that follow it.
+std::vector<size_t> results_of(const Dataflow& flow, size_t position);
+
 // For each parameter of one of a loop's or a branch's bodies, its position among that step's operands.
 std::vector<size_t> arguments_of(const Step& control, size_t body);
 
-}  // namespace systolic::estimate
+}  // namespace systolic

@@ -1,11 +1,11 @@
-#include "estimate/dataflow.h"
+#include "passes/dataflow/dataflow.h"
 
 #include <map>
 
 #include "ir/attributes.h"
 #include "ir/replay.h"
 
-namespace systolic::estimate {
+namespace systolic {
 namespace {
 
 // Equal for steps that compute the same.
@@ -68,6 +68,13 @@ Dataflow dataflow_of(const Program& program) {
   return flow;
 }
 
+std::vector<size_t> results_of(const Dataflow& flow, size_t position) {
+  if (!has_many_results(flow.steps[position].op)) return {position};
+  std::vector<size_t> results;
+  while (++position < flow.steps.size() && flow.steps[position].op == Op::result) results.push_back(position);
+  return results;
+}
+
 std::vector<size_t> arguments_of(const Step& control, size_t body) {
   // A branch's first operand is its index. Each body's captures follow those of the one before.
   const size_t first = control.op == Op::branch ? 1 : 0;
@@ -80,4 +87,4 @@ std::vector<size_t> arguments_of(const Step& control, size_t body) {
   return arguments;
 }
 
-}  // namespace systolic::estimate
+}  // namespace systolic
