@@ -15,7 +15,7 @@ import sys
 import warnings
 
 from tests.conformance.known import KNOWN, expected_outcome, is_surprise
-from tests.conformance.results import ANY_DTYPE, CHECKS, DTYPES, Store, Task
+from tests.conformance.results import ANY_DTYPE, CHECKS, DTYPES, MESH_DEVICES, Store, Task
 from tests.conformance.workers import run_in_workers
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -52,7 +52,8 @@ def _parser():
     add("--strides", action="store_true", help="also print results whose strides are not the CPU's")
     add("--verbose", "-v", action="store_true", help="print several failing samples for each check")
     add("--quick", action="store_true", help="turn off LLVM's optimiser, the fusion emitters and size buckets")
-    add("--results", type=pathlib.Path, default=ROOT / "build/conformance.jsonl", help="the results file")
+    add("--mesh", action="store_true", help="shard the samples' inputs at random; --docs then writes just that section")
+    add("--results", type=pathlib.Path, help="the results file: build/conformance.jsonl or conformance-mesh.jsonl")
     add("--jobs", "-j", type=int, default=1, help="worker processes")
     add("--timeout", type=float, default=900, help="seconds after which one check of one entry counts as hung")
     return parser
@@ -111,6 +112,8 @@ def main():
         os.environ["XLA_FLAGS"] = f"{QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
         # Samples of one op differ in their sizes, which would be taken for a loop whose sizes keep changing.
         os.environ["TORCH_TPU_SIZE_BUCKETS"] = "0"
+    if options.mesh:
+        os.environ["TORCH_TPU_CPU_DEVICES"] = str(MESH_DEVICES)
     # The workers are the parallelism, and a thread pool would not survive the fork.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(ROOT / "build/conformance-cache"))
@@ -121,7 +124,7 @@ def main():
 
     # Or each collection in a worker would walk, and so copy, all of PyTorch's samples.
     gc.freeze()
-    store = Store(options.results)
+    store = Store(options.results or ROOT / f"build/conformance{'-mesh' * options.mesh}.jsonl")
     groups = [
         [task for task in group if _is_wanted(task, store.results.get(task), options)]
         for group in _groups(ENTRIES, options)
@@ -129,7 +132,7 @@ def main():
     if options.show:
         results = [store.results[task] for group in groups for task in group if task in store.results]
     else:
-        run = functools.partial(execute, max_samples=options.max_samples)
+        run = functools.partial(execute, max_samples=options.max_samples, on_mesh=options.mesh)
         results = run_in_workers(run, filter(None, groups), options.jobs, options.timeout)
 
     counts = collections.Counter()
@@ -144,9 +147,10 @@ def main():
         f" {counts['unexpected']} unexpected ({counts['samples']} samples, {counts['seconds']:.0f} s of CPU)"
     )
     if options.docs:
-        from tests.conformance.report import render
+        from tests.conformance.report import render, with_mesh_results
 
-        (ROOT / "docs/ops.md").write_text(render(store.results.values()))
+        page = ROOT / "docs/ops.md"
+        page.write_text((with_mesh_results if options.mesh else render)(store.results.values(), page.read_text()))
     return 1 if counts["unexpected"] else 0
 
 

@@ -27,10 +27,10 @@ class Case:
     # Arguments of the harness's own, which go before the sample's and are placed like them.
     leading: tuple = ()
 
-    def run(self, device, *, in_double=False):
-        """Calls the function on fresh copies of the arguments."""
+    def run(self, device, *, in_double=False, shard=None):
+        """Calls the function on fresh copies of the arguments, each of which `shard` may mark."""
         arguments = (*self.leading, *self.args), self.kwargs
-        args, kwargs = tree_map(_Placer(device, in_double), arguments, is_leaf=_is_packed)
+        args, kwargs = tree_map(_Placer(device, in_double, shard or (lambda x: x)), arguments, is_leaf=_is_packed)
         return self.function(*args, **kwargs)
 
     def essence(self, result):
@@ -58,7 +58,8 @@ class _Brief:
 class _Placer:
     """Copies arguments to a device. Tensors keep their strides and offsets, and those that share memory still do."""
 
-    def __init__(self, device, in_double):
+    def __init__(self, device, in_double, shard):
+        self.shard = shard
         self.device = device
         self.in_double = in_double
         self.tensors = {}
@@ -71,6 +72,8 @@ class _Placer:
             return self.tensors[id(value)]
         if isinstance(value, torch.nn.Module):
             module = copy.deepcopy(value).to(self.device)
+            for tensor in module.state_dict().values():
+                self.shard(tensor)
             return module.double() if self.in_double else module
         if isinstance(value, PackedSequence):
             return value._replace(data=self(value.data)).to(self.device)
@@ -101,5 +104,5 @@ class _Placer:
         if key not in self.storages:
             count = tensor.untyped_storage().nbytes() // tensor.element_size()
             is_whole = tensor.is_contiguous() and tensor.numel() == count
-            self.storages[key] = self._copy(tensor if is_whole else tensor.as_strided([count], [1], 0))
+            self.storages[key] = self.shard(self._copy(tensor if is_whole else tensor.as_strided([count], [1], 0)))
         return self.storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()

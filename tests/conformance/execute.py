@@ -12,6 +12,7 @@ import torch_systolic  # noqa: F401 - registers the device even where autoload s
 from tests.conformance.compare import distribution_mismatch, mismatch, strides_of
 from tests.conformance.entries import ENTRIES
 from tests.conformance.results import Result
+from tests.conformance.sharding import Sharder, best_mesh
 
 DEVICE = "tpu"
 # Compiling is nearly all of the cost, and one program for many samples is cheaper than one for each.
@@ -45,8 +46,10 @@ def _is_on_device(result):
 class _Trial:
     """A case that the CPU has run."""
 
-    def __init__(self, case):
+    def __init__(self, case, mesh):
         self.case = case
+        self.mesh = mesh
+        self.was_split = False
         self.stride_difference = None
         torch.default_generator.manual_seed(case.number)
         state = torch.get_rng_state()
@@ -55,8 +58,16 @@ class _Trial:
         self.expected = case.essence(_dense(result))
         self.is_random = not torch.equal(state, torch.get_rng_state())
 
+    def _run(self, device):
+        if device == "cpu" or self.mesh is None:
+            return self.case.run(device)
+        sharder = Sharder(self.mesh, self.case.number)
+        result = self.case.run(device, shard=sharder)
+        self.was_split = sharder.has_split
+        return result
+
     def record(self):
-        result = self.case.run(DEVICE)
+        result = self._run(DEVICE)
         if (strides := strides_of(result)) != self.strides:
             self.stride_difference = f"{self.case}: strides {strides}, CPU has {self.strides}"
         assert _is_on_device(result), "the result is on the CPU"
@@ -73,7 +84,7 @@ class _Trial:
 
     def _draws(self, device, count):
         torch.manual_seed(self.case.number)
-        return [self.case.essence(_on_host(_dense(self.case.run(device)))) for _ in range(count)]
+        return [self.case.essence(_on_host(_dense(self._run(device)))) for _ in range(count)]
 
     def _judge_distribution(self):
         draws = self._draws(DEVICE, DRAWS)
@@ -105,11 +116,11 @@ def _run_together(trials):
     return alone if any(alone) else [together] * len(trials)
 
 
-def _check_results(cases, result):
+def _check_results(cases, result, mesh):
     trials = []
     for case in cases:
         try:
-            trials.append(_Trial(case))
+            trials.append(_Trial(case, mesh))
         except Exception:
             result.refused_by_cpu += 1
     fixed = [trial for trial in trials if not trial.is_random]
@@ -120,6 +131,7 @@ def _check_results(cases, result):
     for trial in trials:
         if trial.is_random:
             result.add(trial.case, trial.run_alone())
+    result.split_samples = sum(trial.was_split for trial in trials)
 
 
 def _error_mismatch(case, expected):
@@ -144,14 +156,17 @@ def _check_errors(cases, result):
             _settle()
 
 
-def execute(task, max_samples):
+def execute(task, max_samples, on_mesh=False):
     started = time.process_time()
     cases = ENTRIES[task.entry].cases(task.check, task.dtype)
     result = Result(*task, complete=max_samples is None or len(cases) <= max_samples)
     if not result.complete:
         cases = random.Random(task.entry).sample(cases, max_samples)
     torch.tpu.reset_stats()
-    (_check_errors if task.check == "errors" else _check_results)(cases, result)
+    if task.check == "errors":
+        _check_errors(cases, result)
+    else:
+        _check_results(cases, result, best_mesh(cases) if on_mesh else None)
     _settle()
     # An op with no kernel of its own raises by way of the fallback, which computes nothing then.
     if task.check != "errors":

@@ -2,6 +2,7 @@
 
 import collections
 import importlib.metadata
+import re
 
 import torch
 
@@ -9,8 +10,8 @@ import torch_systolic._C
 from tests.conformance.compare import CPU_ERROR_FACTOR, SAME_OUTCOME, TOLERANCES
 from tests.conformance.entries import ENTRIES, ModuleEntry, OpEntry
 from tests.conformance.execute import DRAWS
-from tests.conformance.known import KNOWN
-from tests.conformance.results import ANY_DTYPE, CHECKS, DTYPES
+from tests.conformance.known import KNOWN, expected_outcome
+from tests.conformance.results import ANY_DTYPE, CHECKS, DTYPES, MESH_SHAPES
 
 INTRODUCTION = """\
 # Ops
@@ -34,6 +35,21 @@ and on how many.
 To compile quickly, the whole run passes `--quick`, which turns off LLVM's optimisations, XLA's fusion emitters and
 [size buckets](shapes.md). CI runs a seeded slice with the settings that users get, and fails if a known failure passes.
 """
+
+ON_A_MESH = """\
+## Results on a mesh
+
+With `--mesh`, each tensor of a sample and each parameter of a module gets a random spec on a [mesh](mesh.md). An entry
+runs on the one of the shapes {shapes} that divides most of its sizes. The CPU is still the reference, with
+the same tolerances. **Split** counts the samples in which some input was really split; the others' inputs were
+replicated or had no tensor. **Only on a mesh** counts the failing entries that are not known to fail on one device.
+
+```sh
+python -m tests.conformance --mesh --quick --checks values,grad{cap} --docs   # rewrites this section
+```
+
+{table}"""
+MESH_SECTION = re.compile(r"^## Results on a mesh\n.*?(?=\n## )", re.DOTALL | re.MULTILINE)
 
 METHOD = """\
 ## What is checked
@@ -143,7 +159,30 @@ def _names(entries):
     return ", ".join(f"`{name}`" for name in entries)
 
 
-def render(all_results):
+def _mesh_rows(results):
+    for kind, database in [(OpEntry, "`op_db`"), (ModuleEntry, "`module_db`")]:
+        own = [r for r in results if isinstance(ENTRIES[r.entry], kind)]
+        for (dtype, check), some in _grouped(own, lambda r: (r.dtype, r.check)).items():
+            *counts, samples, partial = _summary_row(dtype, f"`{check}`", some)
+            new = sum(r.failures > 0 and expected_outcome(r.task) != "failure" for r in some)
+            yield [database, *counts, new, samples, f"{sum(r.split_samples for r in some):,}", partial]
+
+
+def with_mesh_results(all_results, page):
+    """The page with just its section on meshes written anew."""
+    results = [r for r in all_results if r.samples and r.entry in ENTRIES]
+    header = ["Of", "Dtype", "Check", "Entries", "Native", "Fallback", "Fail", "Only on a mesh", "Samples", "Split"]
+    cap = max((r.samples + r.refused_by_cpu for r in results if not r.complete), default=None)
+    section = ON_A_MESH.format(
+        shapes=", ".join(" x ".join(map(str, shape)) for shape in MESH_SHAPES),
+        cap=f" --max-samples {cap}" if cap else "",
+        table=_table([*header, "Partly sampled"], _mesh_rows(results)),
+    )
+    return MESH_SECTION.sub(lambda _: section, page)
+
+
+def render(all_results, page):
+    """The whole page. It keeps the section on meshes, which another run writes."""
     results = [r for r in all_results if r.samples and r.entry in ENTRIES]
     ops = [r for r in results if isinstance(ENTRIES[r.entry], OpEntry)]
     modules = [r for r in results if isinstance(ENTRIES[r.entry], ModuleEntry)]
@@ -161,6 +200,7 @@ def render(all_results):
         INTRODUCTION.format(torch=torch.__version__, plugin=importlib.metadata.version("xla-cpu-pjrt")),
         "## Results for `op_db`\n\n" + _summary(ops),
         "## Results for `module_db`\n\n" + _summary(modules),
+        *MESH_SECTION.findall(page),
         method,
         "## Known failures and fallbacks\n\n" + _table(["Entries", "Where", "Outcome", "Reason"], _known_rows()),
         MODELS,

@@ -21,6 +21,9 @@ DTYPES = [
 # Error inputs choose their own dtypes.
 ANY_DTYPE = "any"
 PROBLEMS_KEPT = 5
+# Most samples have sizes such as 3, 5 and 10, which the usual meshes would leave whole.
+MESH_SHAPES = [(2, 2), (2, 3), (2, 5)]
+MESH_DEVICES = 10
 
 
 class Task(NamedTuple):
@@ -44,6 +47,8 @@ class Result:
     # The first sample whose result has other strides than on the CPU. That is reported, but is no failure.
     stride_difference: str | None = None
     seconds: float = 0
+    # On a mesh, the samples of which some input was split.
+    split_samples: int = 0
 
     @property
     def task(self):

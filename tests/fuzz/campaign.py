@@ -24,7 +24,9 @@ class Finding:
 
 def _launches(programs):
     plain = [seed for seed, program in programs.items() if not program.changes_sizes and not program.is_compiled]
-    yield from (plain[i : i + PROGRAMS_PER_LAUNCH] for i in range(0, len(plain), PROGRAMS_PER_LAUNCH))
+    for mesh in dict.fromkeys(programs[seed].mesh for seed in plain):
+        alike = [seed for seed in plain if programs[seed].mesh == mesh]
+        yield from (alike[i : i + PROGRAMS_PER_LAUNCH] for i in range(0, len(alike), PROGRAMS_PER_LAUNCH))
     yield from ([seed] for seed in programs if seed not in plain)
 
 
@@ -35,9 +37,9 @@ def _count(program, counts):
     counts["gradients"] += bool(program.leaves)
 
 
-def findings(seeds, counts, shrinks=True):
+def findings(seeds, counts, shrinks=True, on_mesh=False):
     """Yields what is wrong, and adds the mix of programs to `counts`."""
-    programs = {seed: generate(seed) for seed in seeds}
+    programs = {seed: generate(seed, on_mesh) for seed in seeds}
     for program in programs.values():
         _count(program, counts)
     for launch in _launches(programs):

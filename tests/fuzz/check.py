@@ -11,6 +11,8 @@ from tests.fuzz.rounding import other_rounding
 
 # A rounding that flips a comparison shows in about one run of three, and a program can have hundreds.
 OTHER_RUNS = 128
+# A compile costs about as much as so many of those.
+RUNS_BEFORE_ONE_DEVICE = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +28,30 @@ def _other_runs(program, iteration, counts):
         with other_rounding(seed):
             results = run_iteration(program, function, iteration, "cpu")
         yield results
+        if program.mesh and seed == RUNS_BEFORE_ONE_DEVICE:
+            yield _run_without_mesh(program, iteration, counts)
     if program.is_compiled:
         # Dynamo splits some ops, such as addcdiv, before any backend sees them. This one then runs the CPU's kernels.
         yield run_iteration(program, torch.compile(function, backend="aot_eager"), iteration, "cpu")
 
 
+def _run_without_mesh(program, iteration, counts):
+    """Where one device differs from the CPU in the same way, the mesh has changed nothing."""
+    counts["needed one device"] += 1
+    alone = dataclasses.replace(program, mesh=None)
+    return [y.cpu() for y in run_iteration(alone, _function_for_device(alone), iteration, "tpu")]
+
+
+def _is_split(y):
+    found = torch.tpu.spmd.sharding_of(y)
+    return found is not None and any(entry is not None for entry in found[1])
+
+
 def _compare(program, iteration, actual, counts):
     if any(y.device.type != "tpu" for y in actual):
         return Fault("device", "a result is not on the device")
+    if program.mesh and iteration == 0:
+        counts["with a split result"] += any(map(_is_split, actual))
     actual = [y.cpu() for y in actual]
     expected = run_iteration(program, program.function(), iteration, "cpu")
     others = _other_runs(program, iteration, counts)

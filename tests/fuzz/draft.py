@@ -13,7 +13,8 @@ class UnfitError(Exception):
 
 
 class Draft:
-    def __init__(self, iterations):
+    def __init__(self, iterations, mesh=None):
+        self.mesh = mesh
         # The variables of each iteration.
         self.scopes = [namespace() for _ in range(iterations)]
         self.inputs = {}

@@ -3,12 +3,15 @@
 import torch
 
 from tests.fuzz.conversions import DefinedConversions
+from tests.fuzz.meshes import shard
 from tests.fuzz.rounding import FusedAttention
 
 
-def run(function, arguments, leaves, device):
+def run(function, arguments, leaves, marks, device):
     """Gives the results, then the arguments, which may have been written to, then the gradients of the leaves."""
     arguments = [x.to(device, copy=True).requires_grad_(i in leaves) for i, x in enumerate(arguments)]
+    for position, (mesh, spec) in marks.items():
+        shard(arguments[position], mesh, spec)
     results = function(*arguments)
     roots = [y for y in results if y.requires_grad]
     if roots:
@@ -25,7 +28,7 @@ def labels(program):
 
 
 def run_iteration(program, function, iteration, device):
-    return run(function, program.arguments(iteration), program.leaf_positions(), device)
+    return run(function, program.arguments(iteration), program.leaf_positions(), program.marks(), device)
 
 
 def runs_on_cpu(program):

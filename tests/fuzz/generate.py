@@ -4,10 +4,11 @@ from random import Random
 
 import torch
 
-from tests.fuzz import statements
+from tests.fuzz import mesh_statements, statements
 from tests.fuzz.blanks import DTYPES, FLOATS, Blanks, sampled
 from tests.fuzz.draft import Draft, UnfitError
 from tests.fuzz.execute import runs_on_cpu
+from tests.fuzz.meshes import MESHES, random_spec
 from tests.fuzz.program import Program, assigned_by, variables_in
 
 # These cost several times what a plain program does.
@@ -15,9 +16,13 @@ COMPILED_SHARE = 0.06
 CHANGING_SHARE = 0.06
 LARGE_SHARE = 0.01
 GRADIENT_SHARE = 0.3
+# The shares of compiled programs, of changing sizes and of gradients on a mesh.
+MESH_SHARES = (0.01, 0.04, 0.4)
 
 # Each has other data, which costs no compile. Where sizes change, the third is padded and the fourth reuses that.
 ITERATIONS = 4
+# A tile in the wrong place shows on nearly any data.
+MESH_ITERATIONS = 2
 
 # The weight, the templates, and whether they are expressions.
 FAMILIES = [
@@ -34,6 +39,21 @@ FAMILIES = [
     (10, statements.WRITES, False),
     (9, statements.SHIFTS, False),
     (1, statements.READS, False),
+]
+MESH_FAMILIES = [
+    *FAMILIES,
+    (14, mesh_statements.MARKS, True),
+    (5, mesh_statements.MARKS_IN_PLACE, False),
+    (22, mesh_statements.CONVOLUTIONS, True),
+    (12, mesh_statements.WINDOWS, True),
+    (5, mesh_statements.PADS, True),
+    (5, mesh_statements.TRANSFORMS, True),
+    (3, mesh_statements.MATRICES, True),
+    (7, mesh_statements.PRODUCTS, True),
+    (3, mesh_statements.DRAWS, True),
+    (5, mesh_statements.INDEXING, True),
+    (8, statements.SCATTERS, True),
+    (4, statements.REDUCTIONS, True),
 ]
 
 
@@ -58,15 +78,33 @@ def _first_shapes(random, changes):
     return [tuple(courses[a][i] if a in courses else shape[a] for a in range(rank)) for i in range(ITERATIONS)]
 
 
+def _first_shapes_on_mesh(random, changes):
+    """Most sizes divide by some of a mesh's axes, and few by all."""
+    shape = [
+        random.choice([1, 2, 3, 4, 4, 4, 5, 6, 6, 7, 8, 8, 12]) for _ in range(random.choice([1, 2, 2, 3, 3, 3, 4, 4]))
+    ]
+    if not changes:
+        return [tuple(shape)] * MESH_ITERATIONS
+    axis, sizes = random.randrange(len(shape)), random.sample(range(3, 17), ITERATIONS)
+    return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sorted(sizes[:2]) + sizes[2:]]
+
+
+def _specs(draft, random, names):
+    """The first input is always marked, so that the program is on the mesh."""
+    marked = [name for i, name in enumerate(names) if i == 0 or random.random() < 0.7]
+    return {name: random_spec(random, draft.mesh[1], draft.shapes(name)[0]) for name in marked}
+
+
 def _add_statement(draft, random):
-    _, templates, is_expression = random.choices(FAMILIES, [weight for weight, *_ in FAMILIES])[0]
+    families, blanks = (MESH_FAMILIES, mesh_statements.MeshBlanks) if draft.mesh else (FAMILIES, Blanks)
+    _, templates, is_expression = random.choices(families, [weight for weight, *_ in families])[0]
     # Mostly the newest, since faults of fusion need chains.
     x = draft.operands[-1] if random.random() < 0.65 else random.choice(draft.operands)
     if not is_expression and draft.overlaps_itself(x):
         return
     before = list(draft.operands)
     try:
-        text = random.choice(templates).format_map(Blanks(draft, random, x, writes=not is_expression))
+        text = random.choice(templates).format_map(blanks(draft, random, x, writes=not is_expression))
         draft.add_line(f"{draft.new_name('v')} = {text}" if is_expression else text)
     except UnfitError:
         draft.operands = before
@@ -92,9 +130,9 @@ def _rereads(draft, random, outputs):
     return ((random.choice(names), random.choice(statements.REREADS)),) if names else ()
 
 
-def _attempt(random, is_compiled, changes, has_gradients):
-    shapes = _first_shapes(random, changes)
-    draft = Draft(len(shapes))
+def _attempt(random, is_compiled, changes, has_gradients, mesh):
+    shapes = (_first_shapes_on_mesh if mesh else _first_shapes)(random, changes)
+    draft = Draft(len(shapes), mesh)
     dtype = random.choice(FLOATS if has_gradients else DTYPES)
     draft.operands.append(draft.add_input(sampled(random, shapes, dtype), has_gradients))
     length = random.randint(2, 5)
@@ -104,7 +142,10 @@ def _attempt(random, is_compiled, changes, has_gradients):
     inputs, outputs = draft.used_inputs(), _outputs(draft, random)
     leaves = tuple(name for name in draft.leaves if name in inputs)
     rereads = _rereads(draft, random, outputs)
-    return Program(inputs, tuple(draft.lines), outputs, rereads, leaves, is_compiled, draft.changes_sizes())
+    specs = _specs(draft, random, inputs) if mesh else {}
+    return Program(
+        inputs, tuple(draft.lines), outputs, rereads, leaves, is_compiled, draft.changes_sizes(), mesh, specs
+    )
 
 
 def _is_miscompiled_by_pytorch(program):
@@ -112,11 +153,13 @@ def _is_miscompiled_by_pytorch(program):
     return program.is_compiled and any(".expand(" in line and not assigned_by(line) for line in program.lines)
 
 
-def generate(seed):
+def generate(seed, on_mesh=False):
     random = Random(seed)
-    style = [random.random() < share for share in (COMPILED_SHARE, CHANGING_SHARE, GRADIENT_SHARE)]
+    shares = MESH_SHARES if on_mesh else (COMPILED_SHARE, CHANGING_SHARE, GRADIENT_SHARE)
+    style = [random.random() < share for share in shares]
+    mesh = random.choice(MESHES) if on_mesh else None
     while True:
-        program = _attempt(random, *style)
+        program = _attempt(random, *style, mesh)
         # A reread always computes something. A write can spoil what autograd saved, which only the backward pass shows.
         if program.rereads and runs_on_cpu(program) and not _is_miscompiled_by_pytorch(program):
             return program

@@ -40,7 +40,16 @@ SUMS = (PRODUCTS | NARROW_INSIDE) | _names("""
     index_add index_put embedding_dense_backward unfold_backward reflection_pad1d_backward avg_pool2d
     native_layer_norm native_layer_norm_backward _softmax_backward_data _log_softmax_backward_data nll_loss_forward
     nll_loss2d_forward nll_loss_backward nll_loss2d_backward mse_loss binary_cross_entropy_with_logits
-    avg_pool2d_backward
+    avg_pool2d_backward convolution convolution_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward col2im
+    max_pool2d_with_indices_backward adaptive_max_pool2d_backward upsample_nearest1d_backward put
+    upsample_nearest2d_backward replication_pad1d_backward native_group_norm native_group_norm_backward
+    native_batch_norm native_batch_norm_backward
+""")
+
+# The error of each element is relative to the largest of the result.
+NORMWISE = _names("""
+    _fft_r2c _fft_c2r _fft_c2c linalg_cholesky_ex _linalg_solve_ex linalg_lu_solve linalg_solve_triangular linalg_inv_ex
+    _linalg_slogdet _linalg_eigh linalg_qr
 """)
 
 # Either zero is the larger of 0 and -0. The CPU's own choice depends on the element's place in a vector.

@@ -7,15 +7,16 @@ import re
 import torch
 import torch.nn.functional as F
 
-from tests.fuzz import data
+from tests.fuzz import data, meshes
 
 _GLOBALS = {"torch": torch, "F": F, **{name: getattr(data, name) for name in ("inf", "nan", "sample")}}
 _GLOBALS |= {"indices": data.indices, "distinct_indices": data.distinct_indices}
+_GLOBALS |= {name: getattr(meshes, name) for name in ("shard", "tame", "definite", "draw")}
 
 
-def namespace():
+def namespace(mesh=None):
     """The names that a program's text may use, besides its own variables."""
-    return dict(_GLOBALS)
+    return _GLOBALS | {"MESH": mesh}
 
 
 def variables_in(text):
@@ -46,6 +47,9 @@ class Program:
     leaves: tuple[str, ...] = ()
     is_compiled: bool = False
     changes_sizes: bool = False
+    # One of meshes.MESHES, and the specs of those inputs that are marked.
+    mesh: tuple | None = None
+    specs: dict[str, tuple] = dataclasses.field(default_factory=dict)
 
     @property
     def iterations(self):
@@ -62,12 +66,16 @@ class Program:
         return f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {line}\n" for line in lines)
 
     def function(self):
-        names = namespace()
+        names = namespace(self.mesh)
         exec(self.source(), names)
         return names["program"]
 
     def arguments(self, iteration):
         return [value_of(expressions[iteration]) for expressions in self.inputs.values()]
+
+    def marks(self):
+        """For the position of each marked input, its mesh and spec."""
+        return {i: (self.mesh, self.specs[name]) for i, name in enumerate(self.inputs) if name in self.specs}
 
     def leaf_positions(self):
         return [position for position, name in enumerate(self.inputs) if name in self.leaves]

@@ -8,6 +8,7 @@ import json
 class Progress:
     first_seed: int
     count: int
+    on_mesh: bool = False
     done: int = 0
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
     # The first line of each finding.

@@ -77,10 +77,18 @@ class OtherRounding(TorchDispatchMode):
         for result, wide in zip(_as_tuple(results), wides or (), strict=False):
             if _is_float(result) and result.shape == wide.shape:
                 result.copy_(self._other_result(name, result, wide.double(), noises[1]))
+        if name in inexact.NORMWISE:
+            for result in _as_tuple(results):
+                self._shake_by_norm(torch.view_as_real(result) if result.is_complex() else result)
         if name in inexact.CHOICES or name in inexact.SUMS:
             for result in filter(_is_float, _as_tuple(results)):
                 result.copy_(torch.where((result == 0) & (self._noise_by_place(result) > 0), -result, result))
         return results
+
+    def _shake_by_norm(self, result):
+        if _is_float(result) and result.numel():
+            largest = result.abs().nan_to_num(0, 0).max().clamp(min=1)
+            result += self._noise_by_place(result) * largest * LAST_PLACES * _computed_in(result.dtype).eps
 
     def _other_result(self, name, result, wide, noise):
         other = self._shaken(wide if self._widens else result.double(), result.dtype, noise)

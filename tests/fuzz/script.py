@@ -4,6 +4,7 @@ import inspect
 import re
 
 from tests.fuzz import execute
+from tests.fuzz.meshes import DEVICES
 from tests.fuzz.program import value_of
 
 MOST_PRINTED_ELEMENTS = 48
@@ -25,7 +26,12 @@ def script(program):
     iterations = "".join(f"    {row},\n" for row in rows)
     makers = sorted(set(re.findall(r"\b(sample|indices|distinct_indices)\(", iterations)))
     imports = f"\nfrom tests.fuzz.data import {', '.join(makers)}\n" if makers else ""
-    rest = f"arguments, {program.leaf_positions()}"
+    if program.mesh:
+        imports += (
+            f"\nfrom tests.fuzz.meshes import definite, draw, shard, tame\n\n# Set TORCH_TPU_CPU_DEVICES={DEVICES}.\n"
+        )
+        imports += f"MESH = {program.mesh}\n"
+    rest = f"arguments, {program.leaf_positions()}, {program.marks()}"
     return f"""\
 from math import inf, nan
 

@@ -46,6 +46,8 @@ def _plainer(program):
         yield replace(program, leaves=())
     if program.rereads:
         yield replace(program, rereads=())
+    for name in filter(program.specs.__contains__, program.inputs):
+        yield replace(program, specs={other: spec for other, spec in program.specs.items() if other != name})
 
 
 def _shorter(program):

@@ -6,7 +6,7 @@ gradients, and floats are brought into range before they become integers.
 """
 
 
-def _lines(text):
+def templates(text):
     return [line.strip() for line in text.strip().splitlines()]
 
 
@@ -14,7 +14,7 @@ def _methods(names):
     return [f"{{x}}.{name}()" for name in names.split()]
 
 
-VIEWS = _lines("""
+VIEWS = templates("""
     {x}[{at}{k}:]
     {x}[{at}:-{k}]
     {x}[{at}1:-1]
@@ -39,7 +39,7 @@ VIEWS = _lines("""
     {x}.detach()
 """)
 
-MOVES = _lines("""
+MOVES = templates("""
     {x}.clone()
     {x}.contiguous()
     {x}.flip({d})
@@ -70,7 +70,7 @@ MOVES = _lines("""
     torch.arange({x}.shape[-1], device={x}.device)
 """)
 
-ARITHMETIC = _lines("""
+ARITHMETIC = templates("""
     {x} + {y}
     {x} - {y}
     {x} * {y}
@@ -118,7 +118,7 @@ ARITHMETIC = _lines("""
 FUNCTIONS = _methods("""
     abs neg sign floor ceil round trunc frac square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos atan
     asinh sinh cosh tanh sigmoid erf erfc relu isnan isinf isfinite logical_not nan_to_num
-""") + _lines("""
+""") + templates("""
     {x} ** {p}
     {x}.abs() ** {y}
     2 ** {x}
@@ -141,7 +141,7 @@ FUNCTIONS = _methods("""
 """)
 
 # Pairs that algebra would cancel, and guards that users write.
-FORMULAS = _lines("""
+FORMULAS = templates("""
     {x}.exp().log()
     {x}.log().exp()
     {x}.square().sqrt()
@@ -174,7 +174,7 @@ FORMULAS = _lines("""
     ({x} * {c}).logsumexp({d})
 """)
 
-REDUCTIONS = _methods("sum mean amax min argmax any all count_nonzero") + _lines("""
+REDUCTIONS = _methods("sum mean amax min argmax any all count_nonzero") + templates("""
     {x}.sum({d}, keepdim={keep})
     {x}.sum(({d}, {e}))
     {x}.nansum({d})
@@ -198,7 +198,7 @@ REDUCTIONS = _methods("sum mean amax min argmax any all count_nonzero") + _lines
     {x}.diff(dim={d})
 """)
 
-SORTS = _lines("""
+SORTS = templates("""
     {x}.sort(dim={d}, stable=True, descending={keep})[{b}]
     {x}.argsort(dim={d}, stable=True, descending={keep})
     {s}.gather({d}, {x}.argsort(dim={d}, stable=True))
@@ -208,7 +208,7 @@ SORTS = _lines("""
     torch.searchsorted({x}.nan_to_num().sort(stable=True).values, {s}.nan_to_num(), right={keep})
 """)
 
-LAYERS = _lines("""
+LAYERS = templates("""
     {x}.softmax({d})
     {x}.log_softmax({d})
     {x}.masked_fill({m}, -inf).softmax({d})
@@ -226,7 +226,7 @@ LAYERS = _lines("""
     F.max_pool1d({x}.detach(), 2, {k})
 """)
 
-ATTENTION = _lines("""
+ATTENTION = templates("""
     F.scaled_dot_product_attention({x}[{heads}], {s}[{heads}], {s2}[{heads}])
     F.scaled_dot_product_attention({x}[{heads}], {s}[{heads}], {s2}[{heads}], is_causal=True)
     F.scaled_dot_product_attention({x}[{heads}], {s}[{heads}], {s2}[{heads}], {visible})
@@ -235,7 +235,7 @@ ATTENTION = _lines("""
     ({x} @ {s}.mT * 0.3).masked_fill(~{visible}, torch.finfo({x}.dtype).min).softmax(-1) @ {s2}
 """)
 
-SCATTERS = _lines("""
+SCATTERS = templates("""
     {x}.scatter({d}, {q}, {s})
     {x}.scatter({d}, {q}, {c})
     {x}.scatter_add({d}, {g}, {s})
@@ -249,7 +249,7 @@ SCATTERS = _lines("""
 """)
 
 # The target is named first. An operand that shares memory with it is cloned, or the write would be undefined.
-WRITES = _methods("neg_ abs_ relu_ zero_ sigmoid_ tanh_ floor_ tril_") + _lines("""
+WRITES = _methods("neg_ abs_ relu_ zero_ sigmoid_ tanh_ floor_ tril_") + templates("""
     {x} += {y}
     {x} -= {y}
     {x} *= {y}
@@ -283,7 +283,7 @@ WRITES = _methods("neg_ abs_ relu_ zero_ sigmoid_ tanh_ floor_ tril_") + _lines(
 """)
 
 # Writes that read another part of their target.
-SHIFTS = _lines("""
+SHIFTS = templates("""
     {x}[{at}{k}:] = {x}[{at}:-{k}].clone()
     {x}[{at}:-{k}] = {x}[{at}{k}:].clone()
     {x}[{at}1:] += {x}[{at}:-1].clone()
@@ -313,7 +313,7 @@ SHIFTS = _lines("""
 READS = ["{x}.cpu()"]
 
 # Exact functions of a tensor `y`, which show whether each of its readers gets the same value.
-REREADS = _lines("""
+REREADS = templates("""
     y - y.amin()
     y.amax(-1, keepdim=True) - y
     y - y.flip(-1)

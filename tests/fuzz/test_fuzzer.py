@@ -1,7 +1,9 @@
 """The fuzzer finds planted faults, excuses only ill-conditioned results, shrinks, and resumes."""
 
+import collections
 import dataclasses
 import json
+import os
 from random import Random
 
 import pytest
@@ -9,12 +11,15 @@ import torch
 
 from tests.fuzz import __main__ as command
 from tests.fuzz import check as checking
-from tests.fuzz.blanks import Blanks, sampled
+from tests.fuzz import isolation
+from tests.fuzz.blanks import sampled
 from tests.fuzz.campaign import Finding
 from tests.fuzz.check import Fault, check
 from tests.fuzz.draft import Draft, UnfitError
 from tests.fuzz.execute import runs_on_cpu
-from tests.fuzz.generate import FAMILIES, generate
+from tests.fuzz.generate import MESH_FAMILIES, generate
+from tests.fuzz.mesh_statements import MeshBlanks
+from tests.fuzz.meshes import MESHES
 from tests.fuzz.program import Program
 from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
@@ -116,11 +121,11 @@ def test_a_seed_always_gives_the_same_program():
 
 
 def is_usable(template, is_expression, random):
-    draft = Draft(1)
-    shape = random.choice([(4, 4), (4, 4, 4)])
+    draft = Draft(1, MESHES[0])
+    shape = random.choice([(4, 4), (4, 4, 4), (2, 2, 4, 4)])
     x = draft.add_input(sampled(random, [shape], random.choice([torch.float32, torch.int32])))
     try:
-        draft.add_line("v0 = " * is_expression + template.format_map(Blanks(draft, random, x, not is_expression)))
+        draft.add_line("v0 = " * is_expression + template.format_map(MeshBlanks(draft, random, x, not is_expression)))
     except UnfitError:
         return False
     return True
@@ -129,7 +134,7 @@ def is_usable(template, is_expression, random):
 def test_every_template_fits_some_operands():
     """One with a mistake in it would otherwise be passed over for ever."""
     random = Random(0)
-    for _, templates, is_expression in FAMILIES:
+    for _, templates, is_expression in MESH_FAMILIES:
         for template in templates:
             assert any(is_usable(template, is_expression, random) for _ in range(50)), template
 
@@ -137,7 +142,7 @@ def test_every_template_fits_some_operands():
 def test_a_stopped_run_resumes_with_its_findings(monkeypatch, tmp_path):
     checked = []
 
-    def findings(seeds, counts, shrinks):
+    def findings(seeds, counts, shrinks, on_mesh):
         checked.append(seeds)
         if len(checked) == 2:
             raise KeyboardInterrupt
@@ -153,3 +158,17 @@ def test_a_stopped_run_resumes_with_its_findings(monkeypatch, tmp_path):
     assert checked == [range(5, 15), range(15, 25), range(15, 25), range(25, 30)]
     assert json.loads((tmp_path / "progress.json").read_text())["counts"] == {"programs": 25}
     assert (tmp_path / "seed_7.py").read_text() == "# Seed 7: value: planted\npass\n"
+
+
+def end_at_seed_six(seeds, shrinks, on_mesh):
+    if 6 in seeds:
+        os._exit(134)
+    return [], {"programs": len(seeds)}
+
+
+@pytest.mark.long
+def test_a_program_that_ends_its_process_is_a_finding_and_the_others_are_checked():
+    counts = collections.Counter()
+    (finding,) = isolation.findings(range(5, 8), counts, check=end_at_seed_six)
+    assert (finding.seeds, finding.fault.kind, finding.script) == ([6], "abort", script(generate(6)))
+    assert counts == {"programs": 3}
