@@ -1,6 +1,7 @@
 """A user's folders, a server on loopback, and code that runs confined among them."""
 
 import contextlib
+import functools
 import http.server
 import os
 import stat
@@ -9,6 +10,8 @@ import sys
 import textwrap
 import threading
 from pathlib import Path
+
+import pytest
 
 from tests.sandbox.systems import ORDINARY_USER
 
@@ -40,6 +43,17 @@ exec(after)
 """
 
 
+@functools.cache
+def _allows_mounts():
+    command = ["unshare", "-rmn", "mount", "-t", "tmpfs", "none", ROOT / "tests"]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def require(system):
+    if system in ("overlay", "user") and not _allows_mounts():
+        pytest.skip("this system allows no mounts in a user namespace")
+
+
 class Home:
     """It has a working directory, a cache and a temporary folder."""
 
@@ -59,6 +73,7 @@ class Home:
             os.lchown(path, ORDINARY_USER, ORDINARY_USER)
 
     def start(self, system, code, before="", after="", **variables):
+        require(system)
         parts = map(textwrap.dedent, (before, code, after))
         return subprocess.Popen(
             [sys.executable, "-S", "-B", "-c", _START, system, *parts],

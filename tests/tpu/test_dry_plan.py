@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from tests.sandbox import systems
-from tests.sandbox.support import Home, server
+from tests.sandbox.support import Home, require, server
 from torch_systolic.plan import plan
 
 STEP = """
@@ -40,6 +40,7 @@ def home():
 
 
 def systolic_plan(home, system, options="--tpu v6e-1 --dry --quick", **variables):
+    require(system)
     report = home.path.parent / "report.json"
     report.unlink(missing_ok=True)
     child = subprocess.run(

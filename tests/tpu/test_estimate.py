@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import stablehlo
+from torch_systolic._host.slices import find_target
 from torch_systolic._runtime import events
 from torch_systolic._runtime.compile_check import lowering_for_tpu
 from torch_systolic.plan import compile_for, plan
@@ -90,6 +91,68 @@ def test_attention_counts_the_tiles_that_it_does_not_skip(mask, tiles):
     # For each score, two products and the softmax's few steps.
     assert 0 < program.flops / (tiles * 2 * 1024**2) - 2 * 2 * 128 < 30
     assert working_bytes(program) < 8192**2
+
+
+def test_experts_count_in_full_when_the_device_routes():
+    rows, width, inner, experts = 32768, 2048, 768, 128
+
+    def layer(x, weights):
+        chosen = x[:, :experts].argmax(1)
+        ends = torch.histc(chosen.int(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+        y = torch._grouped_mm(x.requires_grad_(), weights.requires_grad_(), offs=ends)
+        return torch.autograd.grad(y.square().sum(), (x, weights))
+
+    flops = estimated(layer, (rows, width), (experts, width, inner)).flops
+    assert flops == pytest.approx(3 * 2 * rows * width * inner, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "speedups"), [(torch.int8, {"v4": 1, "v6e": 2}), (torch.float8_e4m3fn, {"v6e": 1, "tpu7x": 2})]
+)
+def test_narrow_products_are_faster_on_the_generations_that_have_them(dtype, speedups):
+    def multiply(a, b):
+        one = torch.ones((), device="tpu")
+        return torch._int_mm(a, b) if dtype == torch.int8 else torch._scaled_mm(a, b.t(), one, one)
+
+    for tpu, speedup in speedups.items():
+        program = estimated(multiply, *[(2**15, 2**15)] * 2, tpu=tpu, dtype=dtype)
+        rate = program.flops / program.estimated_seconds
+        assert rate == pytest.approx(speedup * find_target(tpu).generation.bfloat16_flops, rel=0.05)
+
+
+def test_random_numbers_are_bound_by_the_vector_unit():
+    program = estimated(torch.rand_like, (8192, 8192), dtype=torch.float32)
+    assert program.bound == "compute"
+    assert program.flops / program.estimated_seconds == pytest.approx(7.2e12, rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:.*all_gather_into_tensor. is deprecated")
+def test_a_slice_has_only_the_links_that_its_shape_gives_it():
+    def share(name):
+        target = find_target(name)
+        return target.peaks.network_bytes_per_second / target.generation.network_bytes_per_second
+
+    names = "v6e-8", "v6e-128", "v6e-256", "v5p-8", "v5p-64", "v5p-128", "tpu7x-8"
+    assert list(map(share, names)) == pytest.approx([2 / 4, 3 / 4, 1, 2 / 6, 3 / 6, 1, 2 / 6])
+    with plan("v5p-8", dry=True, quick=True) as planned:
+        torch.distributed.init_process_group("tpu_dist")
+        torch.distributed.all_gather_into_tensor(empty(2**15, 2**13), empty(2**13, 2**13))
+    step = planned.report.step
+    assert step.bytes_sent / step.estimated_seconds == pytest.approx(2 * 100e9, rel=0.02)
+
+
+def test_a_fusion_of_the_first_step_and_of_later_ones_is_listed_once():
+    with plan("v6e", dry=True, quick=True) as planned:
+        model = nn.Linear(4096, 2048).to("tpu")
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            model(empty(1024, 4096, dtype=torch.float32)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.tpu.synchronize()
+    assert sum(any(one.op == "addmm" for one in program.fusions) for program in planned.report.programs) > 1
+    table = planned.report.html().partition("The costliest fusions")[2].partition("</table>")[0]
+    assert table.count(">addmm<") == 1
 
 
 def test_a_long_loop_counts_every_iteration():

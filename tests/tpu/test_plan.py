@@ -283,7 +283,7 @@ def test_cloud_names_give_the_slices_that_cloud_offers():
         *[((1, 1), 1), ((2, 4), 8), ((4, 4), 16), ((16, 16), 256)],
         *[((2, 2, 1), 4), ((2, 4, 4), 32), ((4, 4, 12), 192), ((2, 2, 1), 8), ((4, 8), 32)],
     ]
-    for name in "", "v6e-0", "v6e-12", "v6e-512", "v5p-1", "v5p:2x2", "v6e:99999x99999":
+    for name in "", "v6e-0", "v6e-12", "v6e-512", "v4-16384", "v5p-1", "v5p:2x2", "v6e:99999x99999":
         with pytest.raises(UnknownTpuError):
             find_target(name)
 

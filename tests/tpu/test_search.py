@@ -79,6 +79,17 @@ def test_a_size_at_which_the_script_fails_is_named_and_passed_over():
     assert "v5e-8" in slices(found) and "With 4 devices the script failed: 8 heads" in found.notes
 
 
+@pytest.mark.parametrize("most", [1, 4])
+def test_that_large_sizes_fail_does_not_hide_that_one_chip_is_enough(most):
+    def gibs_at(size):
+        if size > most:
+            raise ScriptFailedError("the script failed: the batch is too small")
+        return 1
+
+    found, sizes = searched(gibs_at)
+    assert slices(found)[:2] == ["v5e-1", "v6e-1"] and len(slices(found)) == 5 and len(sizes) <= 6
+
+
 @pytest.fixture
 def systolic_plan(tmp_path):
     def run(options, code):
@@ -114,6 +125,22 @@ def test_the_command_searches_a_torchrun_script_and_shows_its_progress(systolic_
         "tpu7x-8",
     }
     assert "v6e-4 is the cheapest" in child.stdout
+
+
+@pytest.mark.long
+def test_a_size_is_passed_over_for_the_scripts_own_error(systolic_plan):
+    script = """
+        import atexit, os, sys, torch
+        atexit.register(print, "goodbye")
+        ranks = int(os.environ["WORLD_SIZE"])
+        if ranks > 4:
+            raise ValueError("too many ranks\\nTry fewer")
+        torch.distributed.init_process_group("tpu_dist")
+        torch.distributed.all_reduce(torch.ones(8, device="tpu"))
+    """
+    _, report = systolic_plan("--search", script)
+    assert report["options"][0]["slice"] == "v5e-1"
+    assert "With 8 devices the script failed: ValueError: too many ranks" in report["notes"]
 
 
 def test_a_mesh_script_is_planned_on_the_slices_devices(systolic_plan):

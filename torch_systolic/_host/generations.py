@@ -24,15 +24,31 @@ class Generation(NamedTuple):
     matrix_side: int = 128
     # From v4 on each device has its own PCI entry and device file, also where a chip holds two.
     devices_per_entry: int = 1
+    # Where `systolic plan` covers the generation.
+    pod_chips: int = 0
+    # The operands that the matrix units multiply twice as fast as bfloat16: "int8" or "float8".
+    doubled: str = ""
+
+    @property
+    def vector_ops_per_second(self) -> float:
+        """A core has 8 x 128 lanes with 4 ALUs each. That is published for v5p, and assumed of the others."""
+        return 8 * 128 * 4 * self.clock_hz * (2 if self.is_megacore else 1)
 
 
+# fmt: off
 GENERATIONS = (
     Generation("v2/v3", 0x0027, devices_per_chip=2, devices_per_entry=2),
-    Generation("v4", 0x005E, 1, 2, "v4:2x2x1", True, 275e12, 1.23e12, 1.05e9, 30.75, 300e9),
-    Generation("v5e", 0x0063, 1, 1, "v5e:2x2", False, 197e12, 0.82e12, 1.5e9, 15.75, 200e9),
-    Generation("v5p", 0x0062, 1, 2, "v5p:2x2x1", True, 459e12, 2.765e12, 1.75e9, 95.74, 600e9),
-    Generation("v6e", 0x006F, 1, 1, "v6e:2x2", False, 918e12, 1.64e12, 1.75e9, 31.25, 400e9, 256),
-    Generation("tpu7x", 0x0076, 2, 2, "tpu7x:2x2x1", False, 1153.5e12, 3.69e12, 2.2e9, 94.75, 300e9, 256),
+    Generation("v4", 0x005E, 1, 2, "v4:2x2x1", True, 275e12, 1.23e12, 1.05e9, 30.75, 300e9,
+               pod_chips=4096),
+    Generation("v5e", 0x0063, 1, 1, "v5e:2x2", False, 197e12, 0.82e12, 1.5e9, 15.75, 200e9,
+               pod_chips=256, doubled="int8"),
+    Generation("v5p", 0x0062, 1, 2, "v5p:2x2x1", True, 459e12, 2.765e12, 1.75e9, 95.74, 600e9,
+               pod_chips=8960, doubled="int8"),
+    Generation("v6e", 0x006F, 1, 1, "v6e:2x2", False, 918e12, 1.64e12, 1.75e9, 31.25, 400e9, 256,
+               pod_chips=256, doubled="int8"),
+    Generation("tpu7x", 0x0076, 2, 2, "tpu7x:2x2x1", False, 1153.5e12, 3.69e12, 2.2e9, 94.75, 300e9, 256,
+               pod_chips=9216, doubled="float8"),
     Generation("8i", 0x0083, devices_per_chip=2),
     Generation("8t", 0x007C),
 )
+# fmt: on

@@ -13,8 +13,8 @@ PLANNED_GENERATIONS = tuple(_KNOWN.values())
 _ALIASES = {"v5litepod": "v5e", "v5": "v5p", "7x": "tpu7x", "v7x": "tpu7x"}
 _COUNT = r"[1-9][0-9]{0,4}"
 _NAME = re.compile(rf"(\w+)(?:-({_COUNT})|:({_COUNT}(?:x{_COUNT}){{1,2}}))?")
-# In a pod, by its number of axes.
-_MOST_CHIPS = {2: 256, 3: 9216}
+# A slice with two axes wraps round along one that has this length. With three, it does if it is made of whole cubes.
+_WRAPPING_LENGTH, _CUBE_SIDE = 16, 4
 
 Options = dict[str, bool | int | float | str]
 
@@ -32,6 +32,17 @@ class Target(NamedTuple):
     @property
     def devices(self) -> int:
         return math.prod(self.bounds) * self.generation.devices_per_chip
+
+    @property
+    def peaks(self) -> Generation:
+        """Its generation's, less the links that a corner chip lacks: an axis has two only if it wraps round."""
+        axes = len(self.bounds)
+        is_of_cubes = axes == 3 and all(length % _CUBE_SIDE == 0 for length in self.bounds)
+        wraps = [is_of_cubes or (axes == 2 and length == _WRAPPING_LENGTH) for length in self.bounds]
+        # The devices of one chip use no link.
+        links = sum(length > 1 for length in self.bounds) + sum(wraps) or 2 * axes
+        rate = self.generation.network_bytes_per_second * links / (2 * axes)
+        return self.generation._replace(network_bytes_per_second=rate)
 
     def load_topology(self) -> _C.Topology:
         """Loads libtpu into this process."""
@@ -56,7 +67,7 @@ def _usual_bounds(chips: int, axes: int) -> tuple[int, ...] | None:
         sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
         shapes = (sorted((x, y, cubes // (x * y))) for x in sides for y in sides if cubes % (x * y) == 0)
         return tuple(4 * side for side in min(shapes, key=sum))
-    if chips.bit_count() != 1 or chips > _MOST_CHIPS[axes]:
+    if chips.bit_count() != 1:
         return None
     bounds = tuple(2 ** ((chips.bit_length() - 1 + axis) // axes) for axis in range(axes))
     return bounds[::-1] if chips <= 4 else bounds
@@ -69,7 +80,7 @@ def find_target(name: str) -> Target:
         axes = str(generation.topology).partition(":")[2].count("x") + 1
         chips, rest = divmod(int(match[2]), generation.cloud_units_per_chip) if match[2] else (1, 0)
         bounds = tuple(map(int, match[3].split("x"))) if match[3] else _usual_bounds(chips, axes) if chips else None
-        if bounds and len(bounds) == axes and rest == 0 and math.prod(bounds) <= _MOST_CHIPS[axes]:
+        if bounds and len(bounds) == axes and rest == 0 and math.prod(bounds) <= generation.pod_chips:
             return Target(match[0], generation, bounds)
     raise UnknownTpuError(
         f"there is no TPU {name!r}. The known ones are {', '.join(_KNOWN)}: alone for one chip, as a Cloud name "
@@ -85,6 +96,6 @@ def smallest_slice(generation: Generation, devices: int) -> Target | None:
         chips = max(chips, 4)
     return (
         find_target(f"{generation.name}-{chips * generation.cloud_units_per_chip}")
-        if chips <= _MOST_CHIPS[axes]
+        if chips <= generation.pod_chips
         else None
     )

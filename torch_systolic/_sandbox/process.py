@@ -213,6 +213,7 @@ class _Supervisor:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, self._on_ctrl_c)
         worker = os.getpid()
+        outcome: tuple[object, BaseException | None]
         try:
             outcome = self._function(Confinement(way, self._journal)), None
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001  (the caller raises it)

@@ -60,9 +60,7 @@ class Reporter:
                 ops = recorded.worst.program.size
                 progress(f"compiling program {recorded.number} of {len(self._programs)} ({ops:,} ops)")
             priced = (
-                price(compiler, recorded, usage)
-                if compiler
-                else _estimating.estimate(recorded, usage, target.generation)
+                price(compiler, recorded, usage) if compiler else _estimating.estimate(recorded, usage, target.peaks)
             )
             priced.program.collectives = _estimating.collectives_of(recorded.costs)
             report.programs.append(priced.program)
@@ -101,7 +99,7 @@ class Reporter:
             if runs[one.number]
             for kernel in one.costs.kernels
         ]
-        job = _advice.Job([*self._usages, self._at_end], kernels, target.generation, self.devices_used)
+        job = _advice.Job([*self._usages, self._at_end], kernels, target.peaks, self.devices_used)
         for role in ROLES:
             tensors = _memory.grouped(span for span in job.at_peak if span.role == role)
             report.shares.append(Share(role, job.bytes_of(role), tensors[:_MOST_TENSORS_OF_A_ROLE]))

@@ -7,10 +7,12 @@ from torch_systolic._host.generations import Generation
 from torch_systolic.plan._costs import Kernel, Product
 
 _SUBLANES = 8
+# The ops whose operands are both narrow. Quantised weights beside float inputs are widened first.
+_NARROW_PRODUCTS = {"_int_mm": "int8", "_scaled_mm": "float8"}
 
 
 class Roofline(NamedTuple):
-    # Of the kernels that the matrix units hold back, and of those that memory does.
+    # Of the kernels that the matrix or vector units hold back, and of those that memory does.
     compute_seconds: float
     memory_seconds: float
     network_seconds: float
@@ -50,6 +52,9 @@ def roofline(kernels: Iterable[Kernel], generation: Generation) -> Roofline:
     compute = memory = network = count = 0.0
     for kernel in kernels:
         computing = matrix_seconds(kernel.product, generation) if kernel.product else 0
+        if _NARROW_PRODUCTS.get(kernel.result.op.rpartition("/")[2]) == generation.doubled:
+            computing /= 2
+        computing = max(computing, kernel.other_flops / generation.vector_ops_per_second)
         moving = kernel.hbm_bytes / generation.bytes_per_second
         count += kernel.runs
         if kernel.traffic:

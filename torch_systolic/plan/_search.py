@@ -20,7 +20,8 @@ _MOST_HOST_DEVICES = 8
 _FIRST_WORLD_SIZE = 4
 # A peak that is foreseen from two runs rules a slice out only if this much of it does.
 _TRUST = 0.95
-_MOST_FAILURES = 4
+# Larger sizes are given up after so many have failed in a row: from the first, and after one that ran.
+_MOST_FAILURES, _MOST_LATER_FAILURES = 4, 2
 
 
 @dataclass
@@ -138,14 +139,12 @@ class _Searcher:
                 trial = self.trials[world_size] = self._run(world_size)
             except ScriptFailedError as error:
                 self.failures[world_size] = error
-                if len(self.failures) == _MOST_FAILURES and not self.trials:
-                    raise self.failures[_FIRST_WORLD_SIZE] from None
             else:
                 self._progress(f"  the peak is {_sections.size_range(_peak_of(trial))} a device")
         return self.trials.get(world_size)
 
     def options(self, generation: Generation) -> list[Option]:
-        """From the smallest slice up, leaving out those that the runs so far rule out."""
+        """From the smallest slice up, leaving out those that the runs so far rule out. Empty if none fits."""
         close = []
         for world_size in _WORLD_SIZES:
             target = smallest_slice(generation, world_size)
@@ -156,12 +155,15 @@ class _Searcher:
                     close.append(option)
                 if option.verdict == "fits":
                     break
+        return close
+
+    def largest_tried(self, generation: Generation) -> list[Option]:
         tried = [
             trial.options[generation.name]
             for _, trial in sorted(self.trials.items())
             if generation.name in trial.options
         ]
-        return close or tried[-1:]
+        return tried[-1:]
 
     def _rules_out(self, generation: Generation, world_size: int) -> bool:
         if world_size in self.trials:
@@ -180,7 +182,9 @@ class _Searcher:
             shared = max(0, higher - lower) / (1 / few - 1 / more)
             if (lower - shared * (1 / more - 1 / world_size)) * _TRUST > generation.hbm_gib * 2**30:
                 return True
-        return len(self.failures) >= _MOST_FAILURES
+        ran = max((size for size in self.trials if 1 < size < world_size), default=1)
+        failed = sum(ran < size < world_size for size in self.failures)
+        return failed >= (_MOST_LATER_FAILURES if ran > 1 else _MOST_FAILURES)
 
 
 def _peak_of(trial: Trial) -> tuple[int, int]:
@@ -198,8 +202,9 @@ def search(
         found.notes.append("The script made no collective call, so it was run once, and a larger slice would not help.")
     else:
         # The roomiest go first. Their runs are the smallest, and rule out the most.
-        for generation in sorted(PLANNED_GENERATIONS, key=lambda one: -one.hbm_gib):
-            found.options += searcher.options(generation)
+        close = {one: searcher.options(one) for one in sorted(PLANNED_GENERATIONS, key=lambda one: -one.hbm_gib)}
+        for generation, options in close.items():
+            found.options += options or searcher.largest_tried(generation)
         if not searcher.trials:
             raise searcher.failures[_FIRST_WORLD_SIZE]
         found.notes.append("A step is the script's own: where each rank has its own batch, a larger slice's does more.")

@@ -1,7 +1,7 @@
 """A report in words and tables, for the terminal and the web page alike."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -193,6 +193,23 @@ def _remedies(report: Findings) -> Section:
     return Section("What to change (each alone, by our own estimate)", parts)
 
 
+def _costliest_fusions(programs: list[Program], total_cycles: int) -> Table | None:
+    """A job's first step is a program of its own, with the same fusions as the later steps. They share a row."""
+    cycles: Counter[tuple[str, str, str]] = Counter()
+    counts: defaultdict[tuple[str, str, str], Counter[int]] = defaultdict(Counter)
+    for program in programs:
+        for fusion in program.fusions:
+            key = _op(fusion.op), fusion.type, _short(fusion.place)
+            cycles[key] += program.runs * fusion.estimated_cycles
+            counts[key][program.number] += fusion.count
+    table = Table([">share", ">programs", ">count", "op", "type", "at"], [])
+    for key, spent in cycles.most_common(_MOST_ROWS):
+        numbers = ", ".join(map(str, list(counts[key])[:3])) + ", ..." * (len(counts[key]) > 3)
+        table.rows.append([f"{spent / total_cycles:.1%}", numbers, f"{max(counts[key].values()):,}", *key])
+        table.weights.append(spent)
+    return table if table.rows else None
+
+
 def _speed(report: Findings) -> Section:
     programs = slowest_programs(report)
     if not programs:
@@ -240,21 +257,8 @@ def _speed(report: Findings) -> Section:
         one.runs * max(one.estimated_cycles or 1, sum(part.estimated_cycles for part in one.fusions))
         for one in compiled
     )
-    fusions = [(one.runs * fusion.estimated_cycles, one, fusion) for one in compiled for fusion in one.fusions]
-    if fusions := sorted(fusions, key=lambda entry: -entry[0])[:_MOST_ROWS]:
-        rows = [
-            [
-                f"{cycles / total:.1%}",
-                str(one.number),
-                f"{fusion.count:,}",
-                _op(fusion.op),
-                fusion.type,
-                _short(fusion.place),
-            ]
-            for cycles, one, fusion in fusions
-        ]
-        parts.append("The costliest fusions, by their share of all estimated cycles:")
-        parts.append(Table([">share", ">program", ">count", "op", "type", "at"], rows, [entry[0] for entry in fusions]))
+    if table := _costliest_fusions(compiled, total):
+        parts += ["The costliest fusions, by their share of all estimated cycles:", table]
     source = "bounds from the published peaks" if is_ours else "the compiler's estimates"
     return Section(f"Speed ({source}, not measurements)", parts)
 
