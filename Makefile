@@ -22,7 +22,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz fuzz-mesh xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz fuzz-mesh failures xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -105,6 +105,9 @@ fuzz: build $(VENV)/.group-test
 
 fuzz-mesh: build $(VENV)/.group-test
 	python -m tests.fuzz --mesh --quick
+
+failures: build $(VENV)/.group-test
+	python -m tests.failures
 
 # The plugin that leads to the XLA of a later jaxlib, which needs a Python of its own.
 XLA_PLUGIN := build/xla/plugin.so

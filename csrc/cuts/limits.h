@@ -20,6 +20,8 @@ struct Limits {
 
   // Pending work keeps its uploaded batches alive.
   int64_t most_uploaded_bytes = int64_t{1} << 30;
+  // So many threads may leave work pending, or hand it on from one to the next, before it runs.
+  size_t most_threads_pending = 8;
   // A job that is smaller than this, weights included, has no memory to save by checkpointing. With the weights
   // counted, a real model is cut at every block however short its batch.
   int64_t least_bytes_to_recompute = 128 << 20;

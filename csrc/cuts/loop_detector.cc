@@ -62,18 +62,18 @@ void LoopDetector::touch(StorageUse& given, uint64_t use, bool lasting) {
 void LoopDetector::announce(uint64_t op, OpKind kind) {
   coming_.op = op;
   coming_.kind = kind;
-  if (kind == OpKind::forward && backward_end_) window_.backward_end = std::max(*backward_end_, last_state_write_);
+  const TrainingStep* step = steps_.current();
+  if (kind == OpKind::forward && step != nullptr && step->final_backward >= window_start_)
+    window_.backward_end = std::max(step->final_backward.value_or(0), last_state_write_);
   if (!period_.empty()) follow_period();
   if (window_.planned_length == 0 && suggested_.period != 0) try_suggestion();
   if (window_.planned_length == 0) search_for_period();
 }
 
-void LoopDetector::add_op(size_t pending_storages, size_t weight) {
-  if (coming_.kind == OpKind::forward) backward_end_.reset();
-  if (coming_.kind == OpKind::final_backward) backward_end_ = window_.now;
+void LoopDetector::add_op(size_t pending_storages, size_t weight, uint64_t serial) {
+  steps_.add_op(coming_.op, coming_.kind, {window_.now + 1, serial});
   if (coming_.kind != OpKind::plain) last_autograd_op_ = window_.now;
-  if (coming_.kind != OpKind::backward && coming_.kind != OpKind::final_backward)
-    last_op_outside_backward_ = window_.now;
+  if (!is_backward(coming_.kind)) last_op_outside_backward_ = window_.now;
   suggested_ = {};
   coming_.pending_storages = pending_storages;
   ops_.push_back(std::exchange(coming_, {}));
@@ -90,15 +90,15 @@ void LoopDetector::wrote(StorageUse& given) {
   if (storage.is_state && storage.first_used >= window_start_) last_state_write_ = window_.now;
 }
 
-void LoopDetector::restart(Reason reason) {
-  if (reason != Reason::loop_period) period_.clear();
+void LoopDetector::restart(const Cut& cut) {
+  if (cut.reason != Reason::loop_period) period_.clear();
+  steps_.restart(cut.last);
   window_ = {.now = window_.now + 1};
   window_start_ = window_.now;
   ops_.clear();
   if (!foreign_.empty()) foreign_.clear();
   coming_ = {};
   suggested_ = {};
-  backward_end_.reset();
   state_count_ = anchor_ = refused_period_ = 0;
 }
 

@@ -15,7 +15,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cuts/planner.h"
+#include "cuts/steps.h"
 
 namespace systolic::cuts {
 
@@ -36,9 +36,6 @@ struct StorageUse {
   bool is_state = false;
 };
 
-// An op's place in autograd. A final backward pass frees its graph.
-enum class OpKind : uint8_t { plain, forward, backward, final_backward, collective };
-
 // It follows one thread. What other threads do with the same storages does not move its cuts.
 class LoopDetector {
  public:
@@ -52,11 +49,13 @@ class LoopDetector {
   void touch(StorageUse& storage, uint64_t use, bool lasting);
   // Brings the window up to date for the op whose storages were touched. Then either add_op() or restart() follows.
   void announce(uint64_t op, OpKind kind);
-  void add_op(size_t pending_storages, size_t weight);
+  // `serial` is the one that the op's first node will get.
+  void add_op(size_t pending_storages, size_t weight, uint64_t serial);
   void wrote(StorageUse& storage);
-  void restart(Reason reason);
+  void restart(const Cut& cut);
 
   Window& window() { return window_; }
+  StepTracker& steps() { return steps_; }
 
  private:
   struct Entry {
@@ -81,6 +80,7 @@ class LoopDetector {
   uint64_t id_;
   const Limits& limits_;
   Window window_;
+  StepTracker steps_;
   OpIndex window_start_ = 1;
   uint64_t storage_count_ = 0;
   // Other threads' storages in this window.
@@ -91,7 +91,6 @@ class LoopDetector {
   OpIndex last_state_write_ = 0;
   // The first storage that rule 1 came back to. Only it may cut, so that the phase cannot drift.
   uint64_t anchor_ = 0;
-  std::optional<OpIndex> backward_end_;
   OpIndex last_autograd_op_ = 0;
   OpIndex last_op_outside_backward_ = 0;
   // From the coming op's storages.

@@ -11,7 +11,8 @@ std::optional<Cut> decide(const Window& window, Trigger trigger, const Limits& l
     case Trigger::op_begins:
       if (window.iteration_end && window.weight >= limits.shortest_window)
         return Cut{Reason::loop_state, *window.iteration_end};
-      if (window.backward_end && window.weight >= limits.shortest_window)
+      // The next update waits for a step's checks, so such steps never share a program.
+      if (window.backward_end && (window.weight >= limits.shortest_window || window.has_checks))
         return Cut{Reason::loop_backward, *window.backward_end};
       return all_if(window.planned_length != 0 && window.length >= window.planned_length,
                     window.is_periodic ? Reason::loop_period : Reason::window_full);
@@ -29,6 +30,8 @@ std::optional<Cut> decide(const Window& window, Trigger trigger, const Limits& l
     case Trigger::recomputation:
       return all_if(window.resident_bytes + window.written_bytes >= limits.least_bytes_to_recompute,
                     Reason::recomputation);
+    case Trigger::risky_step: return all(Reason::risky_step);
+    case Trigger::handovers: return all(Reason::other_threads);
     case Trigger::collective: return all(Reason::collective);
     case Trigger::block_edge: return all(Reason::block_edge);
     case Trigger::exit: return all_if(window.has_checks, Reason::exit);

@@ -45,6 +45,8 @@ enum class Trigger : uint8_t {
   synchronize,
   poll,
   recomputation,
+  risky_step,
+  handovers,
   collective,
   block_edge,
   exit,

@@ -26,6 +26,10 @@ enum class Reason : uint8_t {
   window_full,
   // Activation checkpointing began a block.
   recomputation,
+  // A training step might fail, and that had to be known before Python went on.
+  risky_step,
+  // Threads that read nothing had left work behind.
+  other_threads,
   collective,
   // A fused region or a block of compiler options began or ended.
   block_edge,
@@ -56,6 +60,8 @@ inline std::string_view name_of(Reason reason) {
     case Reason::loop_period: return "loop: period";
     case Reason::window_full: return "window full";
     case Reason::recomputation: return "recomputation";
+    case Reason::risky_step: return "risky step";
+    case Reason::other_threads: return "other threads";
     case Reason::collective: return "collective";
     case Reason::block_edge: return "block edge";
     case Reason::exit: return "exit";

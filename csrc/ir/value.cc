@@ -49,6 +49,7 @@ Value new_node(Op op, Type&& type, std::span<const Value> inputs, Dims&& attribu
     node.inputs.push_back(input.node());
     ++input.node()->references;
     node.ancestry_hash = mix(node.ancestry_hash, input.node()->ancestry_hash);
+    node.oldest_check = std::min(node.oldest_check, input.node()->oldest_check);
     if (const uint16_t mesh = input.node()->mesh; mesh != 0) [[unlikely]] {
       check(node.mesh == 0 || node.mesh == mesh,
             "the tensors are sharded over two different meshes; move one with mark_sharding(x.cpu().to('tpu'), ...)");
@@ -128,6 +129,8 @@ void become_buffer(Node& node, std::shared_ptr<const Array> array) {
   release_inputs(node, orphans);
   node.op = Op::buffer;
   node.ancestry_hash = own_hash(node);
+  node.is_conditional_write = false;
+  node.oldest_check = UINT64_MAX;
   node.attributes.clear();
   node.array = std::move(array);
   destroy(orphans);

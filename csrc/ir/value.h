@@ -34,6 +34,8 @@ struct NodeExtras {
 struct Node {
   uint32_t references = 0;
   Op op = Op::constant;
+  // Whether it keeps its target's contents unless some checks pass. See runtime/conditional_writes.h.
+  bool is_conditional_write = false;
   // The number of the mesh of any sharded array that leads here, or 0.
   uint16_t mesh = 0;
   // Scratch space of the latest walk (see graph.h).
@@ -44,6 +46,8 @@ struct Node {
   uint64_t serial = 0;
   // A hash of the primitives and dtypes that lead here, blind to sizes.
   uint64_t ancestry_hash = 0;
+  // The serial of the oldest pending check that it depends on, if there is one.
+  uint64_t oldest_check = UINT64_MAX;
   Type type;
   SmallVector<Node*, 3> inputs;
   Dims attributes;

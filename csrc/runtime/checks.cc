@@ -30,8 +30,12 @@ Value guarded(const Value& result, const Checks& checks, uint64_t first_serial) 
   if (!result.defined() || result.node()->serial < first_serial || result.is_computed()) return result;
   const auto held = std::make_shared<const NodeChecks>(checks);
   const Node* newest = checks.back()->worst_offset.node();
+  const auto hang_on = [&](Node& node) {
+    node.checks = held;
+    node.oldest_check = std::min(node.oldest_check, checks.front()->worst_offset.node()->serial);
+  };
   if (result.op() == Op::result && newest->op == Op::result && result.node()->inputs[0] == newest->inputs[0]) {
-    result.node()->checks = held;
+    hang_on(*result.node());
     return result;
   }
   // A check may be of the result itself. Hung on an older node than its own, it would keep itself alive.
@@ -41,7 +45,7 @@ Value guarded(const Value& result, const Checks& checks, uint64_t first_serial) 
     Node* node = nodes.back();
     nodes.pop_back();
     if (node->serial <= newest->serial || node->checks || node->inputs.empty()) continue;
-    node->checks = held;
+    hang_on(*node);
     nodes.insert(nodes.end(), node->inputs.begin(), node->inputs.end());
   }
   return outer;

@@ -13,12 +13,24 @@ namespace systolic::runtime {
 using cuts::Trigger;
 
 PendingWork& Device::pending() {
-  const uint64_t thread = this_thread_id();
-  if (latest_work_ != nullptr && latest_work_->thread_id() == thread) return *latest_work_;
-  const auto found = std::ranges::find(works_, thread, &PendingWork::thread_id);
+  if (PendingWork* latest = pending_if_latest()) return *latest;
+  const auto found = std::ranges::find(works_, this_thread_id(), &PendingWork::thread_id);
   if (found != works_.end()) return *(latest_work_ = found->get());
   std::erase_if(works_, [](const auto& work) { return work->has_ended() && work->is_empty(); });
   return *(latest_work_ = works_.emplace_back(std::make_shared<PendingWork>(*this)).get());
+}
+
+PendingWork* Device::pending_if_latest() const {
+  return latest_work_ != nullptr && latest_work_->thread_id() == this_thread_id() ? latest_work_ : nullptr;
+}
+
+// A thread that has just been joined may not have ended yet, and which program runs must not depend on that.
+void Device::run_ended_threads(const Lock& lock) {
+  const uint64_t thread = this_thread_id();
+  for (const auto& work : std::vector(works_)) {
+    if (work->has_ended() && work->thread_id() + runtime_.limits.most_threads_pending < thread)
+      work->report_from_outside(lock, Trigger::handovers);
+  }
 }
 
 Computed Device::compute(const Lock& lock, const Value& value, Trigger trigger) {

@@ -24,9 +24,13 @@ class Device {
   int index() const { return memory_.index; }
   Memory& memory() { return memory_; }
 
-  // These three need the Lock. The work is the calling thread's.
+  // These need the Lock. The work is the calling thread's.
   Launcher& launcher() { return launcher_; }
   PendingWork& pending();
+  // Null if another thread has used the device since this one did.
+  PendingWork* pending_if_latest() const;
+  // Runs the work that threads have left behind, but for the latest few.
+  void run_ended_threads(const Lock& lock);
   // How many storages are abandoned. It spares most ops a look at theirs.
   size_t abandoned_count = 0;
 

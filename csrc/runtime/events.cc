@@ -11,8 +11,9 @@ Span::Opener span_opener = nullptr;
 }  // namespace
 
 void Events::report(Event event) const {
-  if (observer_ && (reports_everything || std::holds_alternative<NewProgram>(event)))
-    undelivered.push_back(std::move(event));
+  const bool is_routine = std::holds_alternative<ProgramLaunch>(event) || std::holds_alternative<HostRead>(event) ||
+                          std::holds_alternative<Fallback>(event);
+  if (observer_ && (reports_everything || !is_routine)) undelivered.push_back(std::move(event));
 }
 
 void Events::deliver() const {

@@ -39,7 +39,14 @@ struct Fallback {
   std::string op;
 };
 
-using Event = std::variant<NewProgram, ProgramLaunch, HostRead, Fallback>;
+// These two follow StepSafety::step_in_doubt(). The step's writes on the device have been dropped or undone.
+struct StepFailed {
+  uint64_t step;
+};
+// No step so far can fail any more.
+struct StepsSettled {};
+
+using Event = std::variant<NewProgram, ProgramLaunch, HostRead, Fallback, StepFailed, StepsSettled>;
 
 class Events {
  public:
@@ -56,7 +63,7 @@ class Events {
       std::function<void(const Program&, int device, std::chrono::system_clock::time_point, const pjrt::Event& done)>;
   std::atomic<std::shared_ptr<const LaunchListener>> launch_listener;
 
-  // Otherwise only new programs are reported, which costs a warm loop nothing.
+  // Otherwise launches, reads and fallbacks are not reported, which costs a warm loop nothing.
   std::atomic<bool> reports_everything = false;
 
  private:

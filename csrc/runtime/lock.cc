@@ -34,6 +34,8 @@ Lock::Lock() { acquire(); }
 
 Lock::~Lock() { release(); }
 
+bool Lock::is_held_by_this_thread() { return depth > 0; }
+
 Lock::Release::Release(bool& is_undisturbed)
     : is_undisturbed_(is_undisturbed),
       depth_(std::exchange(depth, 0)),

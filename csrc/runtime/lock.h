@@ -16,6 +16,8 @@ class Lock {
   Lock& operator=(const Lock&) = delete;
   ~Lock();
 
+  static bool is_held_by_this_thread();
+
   // Runs `body`, which must touch nothing that the lock guards, without the lock. A function that may do so takes the
   // Lock as an argument. Returns whether all is as it was, since nobody took the lock meanwhile.
   template <class Body>

@@ -30,8 +30,7 @@ void Outcome::settle() {
 std::optional<Error> Outcome::check_failure(CheckMask among) const {
   for (size_t i = 0; i < worst_offsets_.size(); ++i) {
     const auto& [op, range, is_narrow] = *checks_[i];
-    const uint64_t room = static_cast<uint64_t>(range.high) - static_cast<uint64_t>(range.low);
-    if ((among & check_bit(i)) == 0 || worst_offsets_[i] <= room) continue;
+    if ((among & check_bit(i)) == 0 || worst_offsets_[i] <= checks_[i]->room()) continue;
     const uint64_t bits = worst_offsets_[i] + range.low;
     return Error(range.kind,
                  text(op, "(): ", range.message(is_narrow ? static_cast<int32_t>(bits) : static_cast<int64_t>(bits)),

@@ -14,6 +14,9 @@ struct CheckSpec {
   RangeCheck range;
   // Whether it is computed in 32 bits.
   bool is_narrow;
+
+  // The largest offset above `range.low` that passes.
+  uint64_t room() const { return static_cast<uint64_t>(range.high) - static_cast<uint64_t>(range.low); }
 };
 
 // Some of one launch's checks, as bits. The checks past the last bit share it.
@@ -60,8 +63,8 @@ class Outcome {
 struct Taint {
   std::shared_ptr<Outcome> outcome;
   CheckMask checks;
-  // Whether every read raises. A weight or other state that was updated from a spoiled value raises once in a thread,
-  // so that a loop can go on.
+  // Whether every read raises. A weight or other state that kept its old contents raises once in a thread, so that
+  // nobody saves it unawares and a loop can go on.
   bool is_lasting = true;
 };
 using Taints = std::vector<Taint>;

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "ir/number.h"
+#include "runtime/ranks.h"
 #include "runtime/runtime.h"
+#include "runtime/step_safety.h"
 #include "runtime/thread_id.h"
 #include "runtime/trace_scope.h"
 
@@ -24,10 +27,14 @@ PendingWork::PendingWork(Device& device)
     : device_(device),
       thread_id_(this_thread_id()),
       thread_(this_thread_token()),
-      detector_(thread_id_, device.runtime().limits) {}
+      detector_(thread_id_, device.runtime().limits),
+      safety_(std::make_unique<StepSafety>(device, detector_)) {}
+
+PendingWork::~PendingWork() = default;
 
 void PendingWork::begin_op(const Lock& lock, const Operation& op) {
   if (TraceScope::current() != nullptr) return;
+  follow_other_threads(lock, op.uses);
   // After a cut, the op is announced again as the first of the next window.
   while (true) {
     if (failure_) raise_failure();
@@ -37,35 +44,74 @@ void PendingWork::begin_op(const Lock& lock, const Operation& op) {
       detector_.touch(storage->use_, mix(op.id, manner), is_parameter || is_computed);
     }
     detector_.announce(op.id, op.kind);
+    detector_.window().has_checks = !checks_.empty();
     const std::optional<cuts::Cut> cut = cuts::decide(detector_.window(), Trigger::op_begins, device_.runtime().limits);
     if (!cut) break;
     run(lock, *cut, {});
     raise_failure();
   }
+  if (detector_.steps().begins_step(op.kind)) safety_->end_step(storages_);
   for (const Use& use : op.uses) adopt(*use.storage);
-  detector_.add_op(storages_.size(), op.weight);
-  note_kind(op.kind);
-}
-
-void PendingWork::note_kind(OpKind kind) {
-  if (kind == OpKind::forward) {
-    const bool goes_on =
-        has_forward_ && steps_.back().backward_start == UINT64_MAX && !steps_.back().has_updated_weights;
-    if (!goes_on) steps_.push_back({next_serial()});
-    has_forward_ = true;
-  } else if ((kind == OpKind::backward || kind == OpKind::final_backward) && !steps_.empty()) {
-    steps_.back().backward_start = std::min(steps_.back().backward_start, next_serial());
+  detector_.add_op(storages_.size(), op.weight, next_serial());
+  for (const Use& use : safety_->has_open_checks() ? op.uses : std::span<const Use>()) {
+    if (Value gradient = safety_->checks.filter_gradient(*use.storage); gradient.defined()) {
+      use.storage->amend(std::move(gradient));
+      adopt(*use.storage);
+    }
   }
-  has_collectives_ |= kind == OpKind::collective;
+  if (op.kind != OpKind::collective) return;
+  has_collectives_ = true;
+  safety_->note_collective();
 }
 
-void PendingWork::add_checks(const Checks& checks) {
+// The loop rules follow one thread, and would never cut a loop that starts a thread for each iteration.
+void PendingWork::follow_other_threads(const Lock& lock, std::span<const Use> uses) {
+  if (!std::exchange(has_begun_, true)) device_.run_ended_threads(lock);
+  for (const Use& use : uses) {
+    const PendingWork* other = use.storage->work_;
+    if (other == nullptr || other == this || other->has_collectives_) continue;
+    if (other->handovers_ < device_.runtime().limits.most_threads_pending) {
+      handovers_ = std::max(handovers_, other->handovers_ + 1);
+      continue;
+    }
+    const std::shared_ptr<PendingWork> held = use.storage->work_->shared_from_this();
+    held->report_from_outside(lock, Trigger::handovers);
+  }
+}
+
+void PendingWork::add_checks(const Checks& checks, bool is_assertion) {
   TraceScope* scope = TraceScope::current();
   for (const auto& one : checks) {
     one->recorded = detector_.window().now;
     one->recorder = weak_from_this();
     (scope != nullptr ? scope->checks : checks_).push_back(one);
+    if (scope == nullptr) safety_->checks.add(one, is_assertion);
   }
+}
+
+void PendingWork::end_backward(const Lock& lock) {
+  // A node marks the end, so that no later storage has the same birth as the last gradient.
+  detector_.steps().end_backward(constant(0, DType::pred).node()->serial);
+  if (has_collectives_ || !safety_->should_run_early(storages_)) return;
+  report(lock, Trigger::risky_step);
+  raise_failure();
+}
+
+bool PendingWork::confirm_step(const Lock& lock) {
+  if (has_collectives_ || is_in_rendezvous()) return true;
+  if (!safety_->has_open_checks() && has_room_for_all(device_, storages_)) return true;
+  report(lock, Trigger::risky_step);
+  wait_for_checks(lock);
+  return !safety_->checks.has_step_failed();
+}
+
+void PendingWork::settle_earlier_steps(const Lock& lock) {
+  const Taints earlier = safety_->checks.of_earlier_steps();
+  if (earlier.empty()) return;
+  lock.while_released([&] {
+    for (const Taint& one : earlier) one.outcome->settle();
+  });
+  safety_->report_verdicts(!storages_.empty());
 }
 
 void PendingWork::note_upload(const Lock& lock, int64_t bytes) {
@@ -77,10 +123,12 @@ void PendingWork::adopt(DeviceStorage& storage) {
   if (storage.work_ == nullptr && storage.is_pending() && TraceScope::current() == nullptr) list(storage);
 }
 
-void PendingWork::note_write(DeviceStorage& storage) {
+void PendingWork::note_write(DeviceStorage& storage, bool replaces_data) {
   detector_.wrote(storage.use_);
   detector_.window().written_bytes += storage.bytes();
-  if (storage.is_parameter_ && !steps_.empty()) steps_.back().has_updated_weights = true;
+  cuts::StepTracker& steps = detector_.steps();
+  const bool adds_to_gradient = replaces_data && steps.is_backward_running() && storage.birth() <= steps.current()->id;
+  steps.wrote(storage.bytes(), storage.is_parameter_, adds_to_gradient);
   const bool is_pending = storage.is_pending();
   if (storage.work_ != nullptr && (storage.work_ != this || !is_pending)) storage.work_->forget(storage);
   if (is_pending) list(storage);
@@ -125,62 +173,105 @@ void PendingWork::report_from_outside(const Lock& lock, Trigger trigger) {
 
 void PendingWork::run(const Lock& lock, const cuts::Cut& cut, const Value& wanted) {
   TraceScope::refuse_host_read();
-  detector_.restart(cut.reason);
+  const std::vector<cuts::TrainingStep> steps = detector_.steps().pending();
+  drop_finished();
+  safety_->begin_launch(storages_, cut.last);
+  detector_.restart(cut);
   has_collectives_ = false;
-  std::vector<TrainingStep> steps = std::exchange(steps_, {});
-  if (!steps.empty() && !steps.back().has_updated_weights) steps_ = {steps.back()};
-  if (!std::exchange(has_forward_, false) && !steps_.empty()) steps.clear();
+  handovers_ = 0;
+  working_bytes_ = 0;
   try {
     try {
-      device_.launcher().run(lock, {[&] { return collect(cut, wanted); }, cut.reason, *this});
+      launch(lock, cut.reason, {0, cut.last}, wanted);
     } catch (const Error& error) {
-      recover(lock, error, wanted, steps);
+      steps.empty() ? recover(lock, error, wanted) : recover_steps(lock, error, cut, wanted, steps);
     }
   } catch (...) {
     // After Ctrl-C too, so that a later read does not wait for all of it again.
     set_aside();
+    safety_->end_launch();
+    if (thread_id_ == this_thread_id()) safety_->report_verdicts(/*has_pending_work=*/false);
     throw;
   }
+  for (const cuts::TrainingStep& step : steps) {
+    if (step.last_op <= cut.last) safety_->note_launched(step, working_bytes_);
+  }
+  safety_->end_launch();
   drop_finished();
+  std::erase_if(checks_, [](const auto& one) { return one->result != nullptr; });
   if (cut.reason != cuts::Reason::poll) device_.launcher().wait_until(lock, device_.runtime().limits.launches_ahead);
 }
 
-Batch PendingWork::collect(const cuts::Cut& cut, const Value& wanted) {
-  drop_finished();
+void PendingWork::launch(const Lock& lock, cuts::Reason reason, OpRange ops, const Value& wanted) {
+  const auto batch = [&] {
+    Batch all = collect(ops, wanted);
+    return reason == cuts::Reason::exit ? Batch{.checks = std::move(all.checks)} : all;
+  };
+  device_.launcher().run(lock, {batch, reason, *this});
+}
+
+Batch PendingWork::collect(OpRange ops, const Value& wanted) {
   Batch batch;
   for (DeviceStorage* storage : storages_) {
-    if (storage->written_ > cut.last || cut.reason == cuts::Reason::exit) continue;
+    if (!storage->is_pending() || !ops.contains(storage->written_)) continue;
     batch.roots.push_back(storage->contents());
     batch.storages.push_back(storage);
   }
   if (wanted.defined()) batch.roots.push_back(wanted);
-  // By what they are before when they came, so that the program depends on the dataflow alone.
+  if (const Value& carried = safety_->checks.carried(); carried.defined() && ops.first == 0)
+    batch.roots.push_back(carried);
+  // Sorted by how they are computed, and only then by when, so that the program depends on the dataflow alone.
   std::ranges::sort(batch.roots, {},
                     [](const Value& one) { return std::pair(one.node()->ancestry_hash, one.node()->serial); });
   std::ranges::copy_if(checks_, std::back_inserter(batch.checks),
-                       [&](const auto& one) { return one->recorded <= cut.last; });
+                       [&](const auto& one) { return ops.contains(one->recorded); });
   return batch;
 }
 
+bool PendingWork::has_work_outside(OpRange ops, const Value& wanted) {
+  const Graph inside(nodes_of(collect(ops, {}).roots));
+  const auto is_outside = [&](const Value& one) { return !one.is_computed() && !inside.contains(*one.node()); };
+  return (wanted.defined() && is_outside(wanted)) ||
+         std::ranges::any_of(storages_, is_outside, &DeviceStorage::contents);
+}
+
+// XLA does not say which op was at fault. So each step is tried alone, and then the rest, such as an evaluation.
+void PendingWork::recover_steps(const Lock& lock, const Error& error, const cuts::Cut& cut, const Value& wanted,
+                                std::span<const cuts::TrainingStep> steps) {
+  for (; !steps.empty() && steps.front().first_op <= cut.last; steps = steps.subspan(1)) {
+    const OpRange ops{steps.front().pending->start.op, std::min(steps.front().last_op, cut.last)};
+    try {
+      if (!has_work_outside(ops, wanted)) throw error;
+      launch(lock, cuts::Reason::retry, ops, {});
+    } catch (const Error& last) {
+      checks_.clear();
+      safety_->roll_back(storages_, last.kind(), steps);
+      throw;
+    }
+  }
+  try {
+    launch(lock, cuts::Reason::retry, {0, cut.last}, wanted);
+  } catch (const Error& last) {
+    recover(lock, last, wanted);
+  }
+}
+
 // Raises unless `wanted` can be computed by itself. The other work is then set aside, and raises when it is used.
-void PendingWork::recover(const Lock& lock, const Error& error, const Value& wanted,
-                          std::span<const TrainingStep> steps) {
+void PendingWork::recover(const Lock& lock, const Error& error, const Value& wanted) {
   const auto is_other = [&](const DeviceStorage* one) {
     return one->is_pending() && one->contents().node() != wanted.node();
   };
-  const bool tries_alone =
-      steps.empty() && wanted.defined() && (std::ranges::any_of(storages_, is_other) || !checks_.empty());
+  const bool tries_alone = wanted.defined() && (std::ranges::any_of(storages_, is_other) || !checks_.empty());
   // They still hang on the values that they guard.
   checks_.clear();
-  steps_.clear();
-  has_forward_ = false;
   try {
     if (!tries_alone) throw error;
     device_.launcher().run(lock, {[&] { return Batch{{wanted}}; }, cuts::Reason::retry, *this});
   } catch (const Error& last) {
-    roll_back(storages_, {last.kind(), steps, tries_alone ? wanted : Value()});
+    safety_->roll_back(storages_, last.kind(), {}, tries_alone ? wanted : Value());
     throw;
   }
+  safety_->checks.drop_unlaunched(/*with_step=*/false);
   set_aside();
 }
 
@@ -199,6 +290,7 @@ void PendingWork::set_aside() {
 }
 
 void PendingWork::watch(const std::shared_ptr<Outcome>& outcome, CheckMask checks) {
+  working_bytes_ = std::max(working_bytes_, outcome->working_bytes());
   if (!watched_.empty() && watched_.back().outcome == outcome) {
     watched_.back().checks |= checks;
     return;
@@ -230,6 +322,7 @@ std::optional<Error> PendingWork::take_failure(bool unless_told_elsewhere) {
       first = std::move(error);
     return true;
   });
+  if (thread_id_ == this_thread_id()) safety_->report_verdicts(!storages_.empty());
   return first;
 }
 

@@ -6,9 +6,10 @@
 
 #include "runtime/extraction.h"
 #include "runtime/lock.h"
-#include "runtime/rollback.h"
 
 namespace systolic::runtime {
+
+class StepSafety;
 
 // A storage that an op is about to use. See LoopDetector::touch.
 struct Use {
@@ -31,11 +32,17 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
  public:
   // For the calling thread.
   explicit PendingWork(Device& device);
+  PendingWork(const PendingWork&) = delete;
+  PendingWork& operator=(const PendingWork&) = delete;
+  ~PendingWork();
 
   // May run pending work, and raise what earlier work has found, so call it before reading any storage.
   void begin_op(const Lock& lock, const Operation& op);
-  void add_checks(const Checks& checks);
+  // Call it before the op writes anything. An assertion is an op with checks and no result.
+  void add_checks(const Checks& checks, bool is_assertion = false);
   void note_upload(const Lock& lock, int64_t bytes);
+  // What keeps this thread's failed steps from doing harm.
+  StepSafety& safety() { return *safety_; }
 
   // Tells the planner, and runs what that decides, with `wanted` if it is defined. If the work cannot run it is rolled
   // back, and this raises.
@@ -44,6 +51,13 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   void report_from_outside(const Lock& lock, cuts::Trigger trigger);
   // Takes up a storage that an earlier failure has set aside.
   void adopt(DeviceStorage& storage);
+
+  // Runs the step's work so far if it may not fit, so that the error comes before its updates.
+  void end_backward(const Lock& lock);
+  // Waits for the checks of the steps before this one. A failure among them is reported as an event, and raises later.
+  void settle_earlier_steps(const Lock& lock);
+  // Runs the step if it may fail, and says whether its checks passed. One that did not still raises at the next read.
+  bool confirm_step(const Lock& lock);
 
   // Makes this thread answerable for a launch, and some of its checks.
   void watch(const std::shared_ptr<Outcome>& outcome, CheckMask checks);
@@ -60,16 +74,27 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
 
  private:
   friend class DeviceStorage;
+  // The ops whose writes and checks a launch takes.
+  struct OpRange {
+    cuts::OpIndex first;
+    cuts::OpIndex last;
+    bool contains(cuts::OpIndex op) const { return first <= op && op <= last; }
+  };
+
   cuts::StorageUse new_storage() { return detector_.new_storage(); }
-  void note_write(DeviceStorage& storage);
+  void note_write(DeviceStorage& storage, bool replaces_data);
   void list(DeviceStorage& storage);
   void forget(DeviceStorage& storage);
 
-  void note_kind(OpKind kind);
+  void follow_other_threads(const Lock& lock, std::span<const Use> uses);
   std::optional<cuts::Cut> decide(cuts::Trigger trigger);
   void run(const Lock& lock, const cuts::Cut& cut, const Value& wanted);
-  Batch collect(const cuts::Cut& cut, const Value& wanted);
-  void recover(const Lock& lock, const Error& error, const Value& wanted, std::span<const TrainingStep> steps);
+  void launch(const Lock& lock, cuts::Reason reason, OpRange ops, const Value& wanted);
+  Batch collect(OpRange ops, const Value& wanted);
+  bool has_work_outside(OpRange ops, const Value& wanted);
+  void recover_steps(const Lock& lock, const Error& error, const cuts::Cut& cut, const Value& wanted,
+                     std::span<const cuts::TrainingStep> steps);
+  void recover(const Lock& lock, const Error& error, const Value& wanted);
   void drop_finished();
   void set_aside();
 
@@ -77,13 +102,16 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   const uint64_t thread_id_;
   const std::weak_ptr<void> thread_;
   cuts::LoopDetector detector_;
+  const std::unique_ptr<StepSafety> safety_;
   std::vector<DeviceStorage*> storages_;
   Checks checks_;
-  // Those that the window holds a part of. The first may have begun in an earlier one.
-  std::vector<TrainingStep> steps_;
-  bool has_forward_ = false;
-  // Only its own thread knows when the other ranks launch those.
+  // Only this work's thread knows when the other ranks launch its collectives.
   bool has_collectives_ = false;
+  bool has_begun_ = false;
+  // How many threads have handed pending values on, one to the next, up to this one.
+  size_t handovers_ = 0;
+  // The most that one launch of the latest cut has needed.
+  int64_t working_bytes_ = 0;
   Taints watched_;
   std::optional<Error> failure_;
 };

@@ -28,6 +28,8 @@ std::string summary_of(const Program& program) {
 
 const Rendezvous* exchange_rendezvous(const Rendezvous* next) { return std::exchange(current, next); }
 
+bool is_in_rendezvous() { return current != nullptr; }
+
 bool needs_agreement() {
   check(current != nullptr,
         "this tensor needs a collective that only its spmd_safe block or compiled graph could run, and that has failed "

@@ -24,6 +24,7 @@ struct Rendezvous {
 // Makes it this thread's, and returns the one before. Null for none.
 const Rendezvous* exchange_rendezvous(const Rendezvous* next);
 
+bool is_in_rendezvous();
 // For a program with collectives. Raises outside a Rendezvous.
 bool needs_agreement();
 // Call it without the Lock.

@@ -5,26 +5,19 @@
 // ever used.
 #pragma once
 
-#include "runtime/storage.h"
+#include "runtime/assignments.h"
 
 namespace systolic::runtime {
 
-// The serials of the first nodes of a training step's passes.
-struct TrainingStep {
-  uint64_t forward_start;
-  uint64_t backward_start = UINT64_MAX;
-  bool has_updated_weights = false;
-};
-
 struct Failure {
   ErrorKind kind;
-  // Those that the failed work belongs to, in order.
-  std::span<const TrainingStep> steps;
+  // The training step that failed, or null.
+  const cuts::TrainingStep* step;
   // Defined if this value has failed by itself too.
   Value narrowed_to;
 };
 
 // Needs the Lock.
-void roll_back(std::span<DeviceStorage* const> storages, const Failure& failure);
+void roll_back(std::span<DeviceStorage* const> storages, std::span<const FreedState> freed, const Failure& failure);
 
 }  // namespace systolic::runtime

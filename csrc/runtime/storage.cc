@@ -2,6 +2,7 @@
 
 #include "ir/structure.h"
 #include "runtime/device.h"
+#include "runtime/step_safety.h"
 #include "runtime/trace_scope.h"
 
 namespace systolic::runtime {
@@ -63,6 +64,9 @@ DeviceStorage::DeviceStorage(Device& device, int64_t bytes)
 
 DeviceStorage::~DeviceStorage() {
   if (work_ != nullptr) work_->forget(*this);
+  if (contents_.defined() && contents_.node()->references > 1 && TraceScope::current() == nullptr) {
+    if (PendingWork* work = device_.pending_if_latest()) work->safety().note_freed(*this);
+  }
   stop_being_abandoned();
   device_.memory().storage_bytes -= bytes_;
   slots().storages[slot_] = nullptr;
@@ -91,6 +95,9 @@ void DeviceStorage::set_mark(const Mark& mark, Value contents) {
 }
 
 void DeviceStorage::set_contents(Value contents) {
+  PendingWork* work = TraceScope::current() == nullptr ? &device_.pending() : nullptr;
+  if (work != nullptr) contents = work->safety().filter_write(*this, std::move(contents));
+  const bool replaces_data = contents_.defined() && !is_fill(*contents_.node());
   if (mark_) contents = as_marked(contents, *mark_);
   if (is_pending()) {
     past_.versions.push_back(contents_.node()->serial);
@@ -102,7 +109,12 @@ void DeviceStorage::set_contents(Value contents) {
   // A fill cannot fail, and the old contents' memory is better freed.
   if (past_.backup.defined() && (!is_pending() || is_fill(*contents_.node()))) past_ = {};
   stop_being_abandoned();
-  if (TraceScope::current() == nullptr) device_.pending().note_write(*this);
+  if (work != nullptr) work->note_write(*this, replaces_data);
+}
+
+void DeviceStorage::amend(Value contents) {
+  if (!is_pending()) past_ = {contents_, {}};
+  contents_ = mark_ ? as_marked(contents, *mark_) : std::move(contents);
 }
 
 void DeviceStorage::go_back_to(Value earlier) {

@@ -60,6 +60,9 @@ class DeviceStorage {
   const Past& past() const { return past_; }
   void drop_backup() { past_.backup = {}; }
   void go_back_to(Value earlier);
+  // Replaces pending contents with a conditional form of them. It does not count as a write.
+  void amend(Value contents);
+  bool is_weight() const { return is_parameter_; }
   // The serial of the first node that was made after it.
   uint64_t birth() const { return birth_; }
   // From 1, and never used again.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "runtime/conditional_writes.h"
+
 namespace systolic::runtime {
 namespace {
 
@@ -11,6 +13,12 @@ bool matters(const Taint& taint) {
   if (!taint.outcome->is_settled()) return true;
   return taint.outcome->check_failure(taint.checks) && (taint.is_lasting || !taint.outcome->was_told());
 }
+
+// The checks that lead to a node, and those of them that do so other than through a conditional write.
+struct Dependence {
+  CheckMask all = 0;
+  CheckMask spoiling = 0;
+};
 
 // The taints that come into a program. Each gets one of the bits that its own checks leave, and the last is shared.
 class Inherited {
@@ -57,27 +65,32 @@ std::vector<std::shared_ptr<const Taints>> taints_of_outputs(const Extraction& w
   }
   if (inherited.is_empty() && !work.has_guarded_nodes()) return {};
 
-  std::vector<CheckMask> masks(graph.nodes().size());
+  std::vector<Dependence> dependences(graph.nodes().size());
   for (const Node* node : graph.nodes()) {
-    CheckMask& mask = masks[node->position];
-    if (node->op == Op::buffer) mask = inherited.bit_for(node->array->taints);
-    for (const Node* input : node->inputs) mask |= masks[input->position];
-    if (!node->checks) continue;
-    for (const auto& one : node->checks->all)
-      mask |= one->result ? inherited.bit_for(one->result) : check_bit(one->position);
+    CheckMask own = node->op == Op::buffer ? inherited.bit_for(node->array->taints) : 0;
+    for (const auto& one : node->checks ? std::span(node->checks->all) : std::span<const std::shared_ptr<Check>>())
+      own |= one->result ? inherited.bit_for(one->result) : check_bit(one->position);
+    auto& [all, spoiling] = dependences[node->position] = {own, own};
+    for (const Node* input : node->inputs) {
+      all |= dependences[input->position].all;
+      spoiling |= dependences[input->position].spoiling;
+    }
+    if (node->is_conditional_write) spoiling = dependences[kept_input(*node).position].spoiling;
   }
 
   std::vector<std::shared_ptr<const Taints>> results;
-  std::map<std::pair<CheckMask, bool>, std::shared_ptr<const Taints>> known;
+  std::map<std::pair<CheckMask, CheckMask>, std::shared_ptr<const Taints>> known;
   for (size_t i = 0; i < work.outputs().size(); ++i) {
-    const CheckMask mask = masks[work.outputs()[i]->position];
-    const bool may_last = !work.replaces_a_value(i);
-    const auto [entry, is_new] = known.try_emplace({mask, may_last});
+    const auto [all, spoiling] = dependences[work.outputs()[i]->position];
+    const CheckMask lasting = work.replaces_a_value(i) ? 0 : spoiling;
+    const auto [entry, is_new] = known.try_emplace({all, lasting});
     if (is_new) {
       Taints taints;
-      inherited.add_to(taints, mask, may_last);
-      if (const CheckMask own = mask % (CheckMask{1} << kCheckBits); own != 0)
-        taints.push_back({outcome, own, may_last});
+      for (const auto& [mask, may_last] : {std::pair(lasting, true), std::pair(all & ~lasting, false)}) {
+        inherited.add_to(taints, mask, may_last);
+        if (const CheckMask own = mask % (CheckMask{1} << kCheckBits); own != 0)
+          taints.push_back({outcome, own, may_last});
+      }
       if (!taints.empty()) entry->second = std::make_shared<const Taints>(std::move(taints));
     }
     results.push_back(entry->second);

@@ -28,9 +28,9 @@ class Player {
       const std::optional<Cut> cut = decide(detector_.window(), Trigger::op_begins, kLimits);
       if (!cut) break;
       cuts.push_back(played_);
-      detector_.restart(cut->reason);
+      detector_.restart(*cut);
     }
-    detector_.add_op(0, 1);
+    detector_.add_op(0, 1, played_);
     if (writes) detector_.wrote(*state);
     ++played_;
   }

@@ -15,8 +15,12 @@ from torch_systolic._patches import dry_run
 
 
 def test_every_patch_is_applied_and_documented():
-    modules = {module.name for module in pkgutil.iter_modules(_patches.__path__)} - {"_rebinding", "dry_run"}
-    assert modules == set(_patches.TARGETS)
+    modules = {module.name for module in pkgutil.iter_modules(_patches.__path__)} - {
+        "_journal",
+        "_rebinding",
+        "dry_run",
+    }
+    assert modules == {*_patches.TARGETS, "training_state"}
     modules |= {f"dry_run.{module.name}" for module in pkgutil.iter_modules(dry_run.__path__)}
     page = (Path(__file__).parents[2] / "docs/patches.md").read_text()
     assert [name for name in modules if f"| `{name}` |" not in page] == []

@@ -19,6 +19,29 @@ def fabric(**options):
     return Fabric(**{"accelerator": "tpu", "devices": 1} | options)
 
 
+def test_the_batch_size_finder_backs_off_when_the_device_is_out_of_memory(tmp_path):
+    from lightning import LightningModule, Trainer
+    from lightning.pytorch.tuner import Tuner
+
+    class Greedy(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.batch_size, self.layer = 2, torch.nn.Linear(8, 1)
+
+        def training_step(self, batch):
+            numbers = torch.tpu.mem_get_info()[1] // 5 if len(batch) > 4 else 1
+            return (self.layer(batch).sum() * torch.arange(numbers, device="tpu", dtype=torch.float32)).sort()[0][-1]
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(64, 8), self.batch_size)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    trainer = Trainer(accelerator="tpu", devices=1, default_root_dir=tmp_path, logger=False, enable_progress_bar=False)
+    assert 2 <= Tuner(trainer).scale_batch_size(Greedy(), steps_per_trial=1) <= 4
+
+
 @pytest.mark.parametrize(
     ("precision", "dtype"),
     [

@@ -1,5 +1,6 @@
 """A step that cannot be given its memory costs that step and nothing else."""
 
+import contextlib
 import copy
 import functools
 
@@ -83,21 +84,43 @@ def test_training_goes_on_as_if_the_batch_had_been_skipped(reads, is_compiled):
     ours, theirs = (OPTIMIZERS["momentum"](one.parameters()) for one in (model, reference))
     failures = 0
     for rows in (too_many_rows(), 4, 4, too_many_rows(), 4):
-        for _attempt in range(2):
-            try:
-                loss = step(model, ours, rows)
-                if reads:
-                    loss.item()
-                break
-            except torch.OutOfMemoryError:
-                failures += 1
-                # A loop that reads nothing hears of it as the next step begins.
-                if rows != 4:
-                    break
+        try:
+            loss = step(model, ours, rows)
+            if reads:
+                loss.item()
+        except torch.OutOfMemoryError:
+            failures += 1
         if rows == 4:
             step(reference, theirs, rows)
     assert failures == 2
     assert_same_state(model, reference, rtol=1e-4, atol=1e-4)
+
+
+def test_the_error_comes_before_backward_returns_and_leaves_no_gradient():
+    model = Model().to("tpu")
+    loss = model(batch(too_many_rows(), "tpu"))
+    with pytest.raises(torch.OutOfMemoryError):
+        loss.backward()
+    assert [weight.grad for weight in model.parameters()] == [None] * 3
+
+
+def test_an_evaluation_that_does_not_fit_leaves_the_step_before_it():
+    reference = Model()
+    model = copy.deepcopy(reference).to("tpu")
+    for one in (reference, model):
+        step(one, OPTIMIZERS["sgd"](one.parameters()), 4)
+    with pytest.raises(torch.OutOfMemoryError), torch.no_grad():
+        model(batch(too_many_rows(), "tpu")).item()
+    torch.testing.assert_close(list(model.parameters()), list(reference.parameters()), check_device=False)
+
+
+def test_state_that_is_assigned_outside_training_keeps_its_value():
+    model, state = Model().to("tpu").eval().requires_grad_(False), {"mean": torch.zeros((), device="tpu")}
+    for rows in (too_many_rows(), 4, too_many_rows()):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            state["mean"] = 0.5 * state["mean"] + model(batch(rows, "tpu"))
+            state["mean"].item()
+    assert state["mean"].item() == pytest.approx(model(batch(4, "tpu")).item())
 
 
 def test_writes_from_before_the_step_are_kept():

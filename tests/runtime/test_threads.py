@@ -39,6 +39,22 @@ def test_synchronize_runs_the_work_of_a_thread_that_has_ended():
     assert counts["executions"] == 0
 
 
+@pytest.mark.parametrize("shares_a_total", [False, True], ids=["results of their own", "one total"])
+def test_short_threads_that_read_nothing_do_not_keep_every_batch(shares_a_total):
+    total, results = torch.zeros(()).to("tpu"), []
+
+    def serve():
+        result = torch.ones(128, 128).to("tpu").sum()
+        total.add_(result) if shares_a_total else results.append(result)
+
+    torch.tpu.synchronize()
+    before = torch.tpu.memory_reserved()
+    for _ in range(100):
+        in_thread(serve)
+    assert torch.tpu.memory_reserved() - before < 20 * 128 * 128 * 4
+    assert total.item() + sum(result.item() for result in results) == 100 * 128 * 128
+
+
 def test_it_raises_what_such_a_thread_has_left():
     in_thread(lambda: torch.ones(2).to("tpu")[torch.tensor([7.0]).to("tpu").long()])
     with pytest.raises(IndexError):

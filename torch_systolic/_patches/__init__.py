@@ -26,6 +26,7 @@ TARGETS = {
         "lightning_fabric.connector",
         "pytorch_lightning.trainer.trainer",
     ],
+    "lightning_memory": ["lightning.pytorch.tuner.batch_size_scaling", "pytorch_lightning.tuner.batch_size_scaling"],
     "linear_cross_entropy": ["torch.nn.functional"],
     "multiprocessing": ["torch.multiprocessing.reductions"],
     "pipelines": ["transformers.pipelines.base"],

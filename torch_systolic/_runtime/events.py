@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch_systolic import _C
+from torch_systolic._patches import _journal
 from torch_systolic._runtime import origins
 
 
@@ -61,6 +62,8 @@ class Fallback(Event):
 Observer = Callable[[Event], object]
 
 _KINDS: dict[str, Callable[..., Event]] = {kind.__name__: kind for kind in (NewProgram, Launch, HostRead, Fallback)}
+# These are for the journal of training steps alone.
+_VERDICTS: dict[str, Callable[..., None]] = {"StepFailed": _journal.undo, "StepsSettled": _journal.clear}
 _changing = threading.Lock()
 _observers: list[Observer] = []
 
@@ -68,6 +71,7 @@ _observers: list[Observer] = []
 def install(on_new_program: Callable[[NewProgram], None]) -> None:
     """`on_new_program` is called even while nobody observes, and before those who do."""
     origins.install()
+    _C.observe_leaves(_journal.note_leaves)
     _C.set_observer(functools.partial(_deliver, on_new_program))
 
 
@@ -100,6 +104,11 @@ def observe(observer: Observer) -> Iterator[None]:
 
 
 def _deliver(on_new_program: Callable[[NewProgram], None], raw_events: list[tuple[Any, ...]]) -> None:
+    for kind, *fields in raw_events:
+        if kind in _VERDICTS:
+            _VERDICTS[kind](*fields)
+    if not (raw_events := [event for event in raw_events if event[0] not in _VERDICTS]):
+        return
     line = origins.users_line()
     for kind, *fields in raw_events:
         event = _KINDS[kind](line, *fields)

@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+import torch
+
 from torch_systolic import _C, _patches
 from torch_systolic._host import availability, environment, plugins
 from torch_systolic._runtime import cache, compile_check, modes, origins
@@ -31,6 +33,7 @@ def start() -> None:
         atexit.register(_finish)
         cache.start(cache_settings)
         _patches.install()
+        _patches.apply("training_state", torch.optim)
         for prepare in on_a_tpu if _C.platform() == "tpu" else ():
             prepare()
         if explains:

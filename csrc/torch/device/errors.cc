@@ -4,6 +4,9 @@
 #include <c10/util/Exception.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "runtime/runtime.h"
+#include "torch/device/device.h"
+
 namespace systolic::glue {
 namespace {
 
@@ -23,6 +26,8 @@ void throw_python_error() {
 }
 
 void raise_in_torch(const Error& error, std::string_view op) {
+  // A failed step is undone in Python before the user's handler runs.
+  if (!runtime::Lock::is_held_by_this_thread()) the_runtime().events.deliver();
   const std::string message = op.empty() ? error.what() : text(op, "(): ", error.what());
   switch (error.kind()) {
     case ErrorKind::index: C10_THROW_ERROR(IndexError, message);

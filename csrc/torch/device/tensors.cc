@@ -11,6 +11,7 @@
 #include "runtime/lock.h"
 #include "torch/device/device.h"
 #include "torch/device/errors.h"
+#include "torch/dispatch/backward_pass.h"
 #include "torch/dispatch/recomputation.h"
 
 namespace systolic::glue {
@@ -150,7 +151,10 @@ void Uses::begin_op(const runtime::Lock& lock, runtime::Device& tpu, uint64_t op
                     size_t weight) const {
   using enum runtime::OpKind;
   runtime::OpKind kind = may_be_forward && requires_grad_ ? forward : plain;
-  if (is_in_backward_pass()) kind = torch::autograd::get_current_graph_task_keep_graph() ? backward : final_backward;
+  if (is_in_backward_pass()) {
+    kind = torch::autograd::get_current_graph_task_keep_graph() ? backward : final_backward;
+    watch_backward_pass(tpu);
+  }
   tpu.pending().begin_op(lock, {op, uses_, kind, weight});
 }
 

@@ -51,6 +51,7 @@ class Delivery {
       if (target_of(result)) check_fits(result);
     }
     for (const StackCall::Update& update : call_.updates) check_sizes(call_.device_tensor(update.slot), update.value);
+    if (!call_.checks.empty()) tpu_.pending().add_checks(call_.checks, call_.results.empty() && call_.updates.empty());
     for (const StackCall::Result& result : call_.results) {
       if (const at::Tensor* target = target_of(result)) {
         write_to(*target, result);
@@ -67,7 +68,6 @@ class Delivery {
       const at::Tensor& target = call_.device_tensor(update.slot);
       update.changes ? write_changes(target, update.value, *update.changes) : store(target, update.value);
     }
-    if (!call_.checks.empty()) tpu_.pending().add_checks(call_.checks);
   }
 
  private:

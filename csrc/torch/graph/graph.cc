@@ -8,6 +8,7 @@
 #include "ops/random/random_stream.h"
 #include "passes/tuning/float_semantics.h"
 #include "runtime/events.h"
+#include "runtime/step_safety.h"
 #include "runtime/trace_scope.h"
 #include "stablehlo/printer.h"
 #include "torch/device/generator.h"
@@ -97,6 +98,10 @@ TracedGraph::TracedGraph(runtime::Device& tpu, const Tensors& arguments, const T
   draws_ = scope->stream.draws();
   Function traced = scope->finish(outputs);
   find_sources(*scope, traced.captures);
+  for (Overwrite& overwrite : overwrites_) {
+    const auto found = std::ranges::find(traced.captures, scope->parameters[overwrite.argument].node(), &Value::node);
+    if (found != traced.captures.end()) overwrite.input = found - traced.captures.begin();
+  }
   find_checked_values(*scope, traced.captures);
   function_ = {std::move(traced.program), {}, std::move(traced.result_types)};
 }
@@ -194,6 +199,26 @@ Values TracedGraph::gather_inputs(const Tensors& arguments) const {
   return inputs;
 }
 
+Values TracedGraph::call_function(Values inputs, bool has_checks) const {
+  if (overwrites_.empty() || runtime::TraceScope::current() != nullptr) return systolic::call(function_, inputs);
+  uint64_t oldest_check = cuts::kNever;
+  for (const Value& input : inputs) oldest_check = std::min(oldest_check, input.node()->oldest_check);
+  const Value condition = tpu_.pending().safety().checks.condition(oldest_check);
+  if (!condition.defined() && !has_checks) return systolic::call(function_, inputs);
+
+  if (!conditional_function_) {
+    std::vector<runtime::TracedWrite> writes;
+    for (const Overwrite& one : overwrites_) {
+      if (one.input) writes.push_back({one.result, *one.input, inverse_permutation(axis_orders_[one.argument])});
+    }
+    conditional_function_ = runtime::with_conditional_writes(function_, writes, checks_);
+  }
+  inputs.push_back(condition.defined() ? condition : constant(true, DType::pred));
+  Values outputs = systolic::call(*conditional_function_, inputs);
+  for (const Overwrite& one : overwrites_) outputs[one.result].node()->is_conditional_write = one.input.has_value();
+  return outputs;
+}
+
 Tensors TracedGraph::call(const Tensors& arguments) const {
   std::vector<c10::Storage> storages;
   storages.reserve(storages_.size());
@@ -203,12 +228,14 @@ Tensors TracedGraph::call(const Tensors& arguments) const {
     for (const Overwrite& overwrite : overwrites_) clear_if_abandoned(arguments[overwrite.argument]);
     Uses uses;
     for (const at::TensorBase& argument : arguments) uses.add(argument);
-    // Autograd runs a compiled forward pass with gradients off.
-    uses.begin_op(lock, tpu_, function_.program->hash(), /*may_be_forward=*/true, op_count_);
+    // Autograd runs a compiled forward pass with gradients off, so only what it writes tells it from an optimizer.
+    const bool updates_weights =
+        std::ranges::any_of(overwrites_, [&](const Overwrite& one) { return arguments[one.argument].requires_grad(); });
+    uses.begin_op(lock, tpu_, function_.program->hash(), /*may_be_forward=*/!updates_weights, op_count_);
     const Values inputs = gather_inputs(arguments);
     const std::vector<bool> has_passed = check_on_host(inputs);
     const uint64_t first_serial = next_serial();
-    Values outputs = systolic::call(function_, inputs);
+    Values outputs = call_function(inputs, std::ranges::count(has_passed, false) > 0);
     runtime::Checks checks;
     for (size_t i = 0; const auto& one : checks_among(outputs, checks_)) {
       if (!has_passed[i++]) checks.push_back(one);
@@ -217,11 +244,11 @@ Tensors TracedGraph::call(const Tensors& arguments) const {
     if (!checks.empty() && runtime::TraceScope::current() == nullptr) {
       for (Value& output : outputs) output = runtime::guarded(output, checks, first_serial);
     }
+    tpu_.pending().add_checks(checks);
     for (const NewStorage& storage : storages_) {
       storages.push_back(new_storage(tpu_, storage.bytes, storage.result ? outputs[*storage.result] : Value()));
     }
     for (const Overwrite& overwrite : overwrites_) write(arguments[overwrite.argument], outputs[overwrite.result]);
-    tpu_.pending().add_checks(checks);
   }
   tpu_.end_op();
   Tensors results;

@@ -45,6 +45,8 @@ class TracedGraph {
   struct Overwrite {
     size_t argument;
     size_t result;
+    // Which of the program's inputs the argument is, if the function reads it.
+    std::optional<size_t> input = std::nullopt;
   };
 
   // How the array that a check looks at follows from the program's inputs, so that the host can try to decide it.
@@ -60,11 +62,15 @@ class TracedGraph {
   void place_results(const Tensors& arguments, const Tensors& stand_ins, const Tensors& results, Values& outputs);
   void find_sources(const Scope& scope, const Values& captures);
   Values gather_inputs(const Tensors& arguments) const;
+  // Records the call. Its writes are conditional if it has checks for the device, or follows some.
+  Values call_function(Values inputs, bool has_checks) const;
 
   runtime::Device& tpu_;
   size_t op_count_;
   // It has no captures. Its last results belong to `checks_`.
   Function function_;
+  // The same with conditional writes, once that has been needed. The Lock guards it.
+  mutable std::optional<Function> conditional_function_;
   std::vector<Source> sources_;
   // Each argument's axes in the order in which the program takes them, which is their order in memory.
   std::vector<Dims> axis_orders_;

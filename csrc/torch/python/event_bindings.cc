@@ -25,6 +25,8 @@ struct ToPython {
   }
   py::tuple operator()(const runtime::HostRead& event) const { return py::make_tuple("HostRead", event.bytes); }
   py::tuple operator()(const runtime::Fallback& event) const { return py::make_tuple("Fallback", event.op); }
+  py::tuple operator()(const runtime::StepFailed& event) const { return py::make_tuple("StepFailed", event.step); }
+  py::tuple operator()(const runtime::StepsSettled&) const { return py::make_tuple("StepsSettled"); }
 };
 
 std::shared_ptr<void> open_span(const char* name) {

@@ -1,0 +1,1 @@
+"""Random training loops with failures injected, against the same loops on the CPU with those batches skipped."""
