@@ -72,6 +72,7 @@ nav:
       - tpu.md
       - plan.md
       - compile.md
+      - capture.md
       - cache.md
       - shapes.md
       - depth.md

@@ -111,6 +111,8 @@ def main() -> None:
     else:
         _table(host.recording())
         _table(host.launching())
+        _table(host.deep_model())
+        _table(host.checked_step())
 
 
 if __name__ == "__main__":

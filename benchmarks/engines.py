@@ -11,7 +11,17 @@ from benchmarks.graph_step import graph_step
 Step = Callable[[], float | list[int]]
 
 # The last two need the environment that `make bench-peers` builds.
-ENGINES = ("cpu", "tpu", "tpu-compile", "tpu-compile-step", "tpu-one-graph", "inductor", "torch_xla", "jax")
+ENGINES = (
+    "cpu",
+    "tpu",
+    "tpu-capture",
+    "tpu-compile",
+    "tpu-compile-step",
+    "tpu-one-graph",
+    "inductor",
+    "torch_xla",
+    "jax",
+)
 FOREIGN = ("torch_xla", "jax")
 _BACKENDS = {"tpu-compile": "tpu", "inductor": "inductor"}
 
@@ -32,6 +42,9 @@ def prepare(workload: str, engine: str) -> Step:
         return JaxStep(task)
     if engine == "tpu-one-graph":
         return graph_step(task)
+    if engine == "tpu-capture":
+        step = captured_training(task)
+        return lambda: float(step().item())
     return training(task, device, _BACKENDS.get(engine), compile_optimizer=engine == "tpu-compile-step")
 
 
@@ -63,3 +76,20 @@ def training(
         return float(loss.item())
 
     return step
+
+
+def captured_training(task: workloads.Task) -> Callable[[], torch.Tensor]:
+    """The same loop's step under `torch.tpu.capture`. Like the `jax.jit` step, it gives back no gradients."""
+    model = task.model.to("tpu").train()
+    batch = [tensor.to("tpu") for tensor in task.batch]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=workloads.LEARNING_RATE)
+
+    @torch.tpu.capture
+    def step(*batch: torch.Tensor) -> torch.Tensor:
+        loss = task.loss(model, *batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return lambda: step(*batch)

@@ -16,7 +16,7 @@ _TURN_SECONDS = 0.3
 _PAUSE_SECONDS = 0.05
 # Two last places of a loss near 12.
 _BFLOAT16_ERROR = 0.125
-_TRAINING_ONLY = ("jax", "tpu-one-graph", "torch_xla", "tpu-compile-step", "inductor")
+_TRAINING_ONLY = ("jax", "tpu-capture", "tpu-one-graph", "torch_xla", "tpu-compile-step", "inductor")
 
 
 def measure(workload: str, engine_names: Sequence[str], turns: int) -> Iterator[dict[str, Any]]:

@@ -77,6 +77,11 @@ def qwen3_deep() -> Task:
     return _qwen(32, 128, 384, 4, 32, (2, 128), vocab_size=4096)
 
 
+def qwen3_narrow() -> Task:
+    """So little work for the device that the host sets the pace, as it would on a chip."""
+    return _qwen(32, 32, 64, 2, 16, (1, 4), vocab_size=256)
+
+
 def fine_tune(device: str) -> Callable[[], float]:
     """LoRA on the chat model in bfloat16. Each step has another length, and they come round in a fixed order."""
     from peft import LoraConfig, get_peft_model

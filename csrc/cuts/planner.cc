@@ -32,6 +32,8 @@ std::optional<Cut> decide(const Window& window, Trigger trigger, const Limits& l
                     Reason::recomputation);
     case Trigger::risky_step: return all(Reason::risky_step);
     case Trigger::handovers: return all(Reason::other_threads);
+    case Trigger::capture: return all(Reason::capture);
+    case Trigger::replay: return all(Reason::replay);
     case Trigger::collective: return all(Reason::collective);
     case Trigger::block_edge: return all(Reason::block_edge);
     case Trigger::exit: return all_if(window.has_checks, Reason::exit);

@@ -47,6 +47,8 @@ enum class Trigger : uint8_t {
   recomputation,
   risky_step,
   handovers,
+  capture,
+  replay,
   collective,
   block_edge,
   exit,

@@ -15,7 +15,7 @@ enum class Reason : uint8_t {
   size_from_data,
   copy_between_devices,
   synchronize,
-  // A stream or an event was asked whether it is done.
+  // An event was recorded, or a stream was asked whether it is done.
   poll,
   uploads,
   eager_mode,
@@ -30,6 +30,9 @@ enum class Reason : uint8_t {
   risky_step,
   // Threads that read nothing had left work behind.
   other_threads,
+  // A captured function did work that cannot be replayed, or work that can. The latter is never split into blocks.
+  capture,
+  replay,
   collective,
   // A fused region or a block of compiler options began or ended.
   block_edge,
@@ -62,6 +65,8 @@ inline std::string_view name_of(Reason reason) {
     case Reason::recomputation: return "recomputation";
     case Reason::risky_step: return "risky step";
     case Reason::other_threads: return "other threads";
+    case Reason::capture: return "capture";
+    case Reason::replay: return "replay";
     case Reason::collective: return "collective";
     case Reason::block_edge: return "block edge";
     case Reason::exit: return "exit";

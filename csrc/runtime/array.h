@@ -29,6 +29,8 @@ struct HostCopy {
   std::vector<char> bytes;
   Charge charge;
   mutable std::atomic<bool> was_sent = false;
+  // Whether the host has answered a read from it. See host_values.h.
+  mutable std::atomic<bool> has_answered = false;
 };
 
 }  // namespace runtime

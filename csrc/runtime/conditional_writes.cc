@@ -60,7 +60,8 @@ bool is_copy_from_outside(const Value& value, uint64_t from, uint64_t to) {
   const Node* node = value.node();
   while (!node->inputs.empty() && (moves_data(node->op) || node->op == Op::convert))
     node = node->inputs[is_partial_write(node->op) ? 1 : 0];
-  return node->inputs.empty() && (node->op != Op::buffer || node->array->host || node->serial < from || node->serial >= to);
+  return node->inputs.empty() &&
+         (node->op != Op::buffer || node->array->host || node->serial < from || node->serial >= to);
 }
 
 }  // namespace
@@ -164,7 +165,8 @@ Value OpenChecks::filter_write(const DeviceStorage& storage, const Value& conten
   const bool clears_gradient = is_fill(node) && !storage.is_weight() && before.node()->is_conditional_write &&
                                before.op() == Op::select && !is_fill(kept_input(*before.node()));
   const uint64_t step_start = steps_.current() != nullptr ? steps_.current()->id : kNever;
-  if (!is_fed && oldest_assertion_ == kNever && !clears_gradient && is_copy_from_outside(contents, step_start, lasts_since))
+  if (!is_fed && oldest_assertion_ == kNever && !clears_gradient &&
+      is_copy_from_outside(contents, step_start, lasts_since))
     return contents;
   const Value holds = all_from(oldest);
   return holds.defined() ? written_if(holds, contents, before) : contents;

@@ -110,6 +110,24 @@ void Device::synchronize() {
   if (failure) throw Error(*failure);
 }
 
+std::optional<Launches> Device::start() {
+  std::optional<Launches> launches;
+  {
+    const Lock lock;
+    if (TraceScope::current() != nullptr || !pending().may_start()) return std::nullopt;
+    if (!pending().is_empty()) pending().report(lock, Trigger::poll);
+    launches = launcher_.in_flight();
+  }
+  runtime_.events.deliver();
+  return launches;
+}
+
+void Device::wait_for(const Launches& launches) {
+  for (const auto& outcome : launches) outcome->settle();
+  const Lock lock;
+  pending().raise_failure();
+}
+
 bool Device::poll() {
   const Lock lock;
   pending().report(lock, Trigger::poll);

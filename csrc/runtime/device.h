@@ -48,6 +48,11 @@ class Device {
   void flush(cuts::Trigger trigger);
   void flush_all(cuts::Trigger trigger);
   void synchronize();
+  // Starts this thread's pending work, and gives the launches that are not known to be done. Nothing where that would
+  // cut a backward pass, or the programs of ranks, whose libraries record events all the time.
+  std::optional<Launches> start();
+  // Raises what this thread has not been told of by then.
+  void wait_for(const Launches& launches);
   // Starts pending work, and says without waiting whether all of it is done.
   bool poll();
   // Runs the checks that are pending, waits for the device, and returns a failure that nobody has been told of.

@@ -59,6 +59,8 @@ const Grid& grid_of(const Value& node, Grids& grids) {
   return grids[node.node()] = is_on_host(node) ? integers::evaluate(node, inputs) : float_tests::evaluate(node, inputs);
 }
 
+bool has_answered(const Node* node) { return node->array && node->array->host && node->array->host->has_answered; }
+
 }  // namespace
 
 std::optional<std::vector<int64_t>> host_values(const Value& value) {
@@ -69,7 +71,9 @@ std::optional<std::vector<int64_t>> host_values(const Value& value) {
 }
 
 std::optional<std::vector<int64_t>> host_answer(const Lock& lock, Device& device, const Value& value) {
-  if (value.is_computed() || is_inexact(value.dtype()) || TraceScope::current() != nullptr) return std::nullopt;
+  if (value.is_computed() || is_inexact(value.dtype())) return std::nullopt;
+  // What follows from sizes and numbers alone is the same at every replay.
+  if (TraceScope::current() != nullptr) return Capture::current() != nullptr ? host_values(value) : std::nullopt;
   const bool may_fetch = device.pending().op_count() <= kMostOpsPendingAtFetch;
   Values fetched;
   bool reads_an_array = false;
@@ -99,7 +103,37 @@ std::optional<std::vector<int64_t>> host_answer(const Lock& lock, Device& device
   seen.clear();
   if (!all_lead_from(value, seen, is_at_hand)) return std::nullopt;
   device.runtime().counts.add(&exec::Stats::host_answers);
+  for (const Node* node : seen) {
+    if (node->array && node->array->host) node->array->host->has_answered = true;
+  }
   return integers::elements_of(grid_of(value, grids), value.shape());
+}
+
+std::vector<std::shared_ptr<const HostCopy>> host_copies_of_outputs(const Extraction& work, Memory& memory) {
+  if (std::ranges::none_of(work.graph().inputs(), has_answered)) return {};
+  const auto is_known = [](const Value& node) {
+    return !node.node()->checks && node.numel() <= kMostElementsAnswered && is_on_host(node) &&
+           !(node.is_computed() && node.node()->array->taints);
+  };
+  std::vector<std::shared_ptr<const HostCopy>> copies(work.outputs().size());
+  Grids grids;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const Value output(work.outputs()[i]);
+    std::unordered_set<Node*> seen;
+    if (!integers::is_small(output.type()) || !all_lead_from(output, seen, is_known) ||
+        std::ranges::none_of(seen, has_answered))
+      continue;
+    const int64_t width = byte_width(output.dtype());
+    std::vector<char> bytes(output.type().bytes());
+    char* next = bytes.data();
+    // An integer's low bytes come first.
+    for (const int64_t& element : integers::elements_of(grid_of(output, grids), output.shape()))
+      next = std::copy_n(reinterpret_cast<const char*>(&element), width, next);
+    copies[i] = std::make_shared<const HostCopy>(output.type(), std::move(bytes),
+                                                 Charge(memory.host_copy_bytes, output.type().bytes()));
+    copies[i]->was_sent = true;
+  }
+  return copies;
 }
 
 }  // namespace systolic::runtime

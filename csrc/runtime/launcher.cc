@@ -5,6 +5,7 @@
 #include "base/waiting.h"
 #include "ir/attributes.h"
 #include "ir/structure.h"
+#include "runtime/host_values.h"
 #include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
 #include "runtime/runtime.h"
@@ -20,6 +21,15 @@ ProgramIo types_of(const padding::PaddedProgram& padded) {
   for (const Type& type : padded.input_types) types.inputs.push_back(&type);
   for (const Type& type : padded.output_types) types.outputs.push_back(&type);
   return types;
+}
+
+// Each block is a launch, which is most of what a replay would cost the host.
+std::shared_ptr<const exec::Options> options_for(cuts::Reason reason, const Runtime& runtime) {
+  std::shared_ptr<const exec::Options> options = runtime.options();
+  if (reason != cuts::Reason::replay || !options->shares_blocks) return options;
+  auto whole = std::make_shared<exec::Options>(*options);
+  whole->shares_blocks = false;
+  return whole;
 }
 
 }  // namespace
@@ -232,6 +242,7 @@ class Launcher::Run {
     for (const auto& one : work_->checks()) specs.push_back(one->spec);
     const auto outcome = std::make_shared<Outcome>(std::move(specs), needed_bytes_);
     const std::vector<std::shared_ptr<const Taints>> taints = taints_of_outputs(*work_, outcome);
+    const auto copies = host_copies_of_outputs(*work_, device_.memory());
     Values outputs(work_->outputs().begin(), work_->outputs().end());
 
     // Its end, with the Lock held, lets the other threads go on.
@@ -243,8 +254,9 @@ class Launcher::Run {
     if (listener && launched.done) (*listener)(*program_, device_.index(), began, *launched.done);
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].is_computed()) continue;
-      become_buffer(*outputs[i].node(), std::make_shared<const Array>(std::move(launched.outputs[i]), nullptr,
-                                                                      taints.empty() ? nullptr : taints[i]));
+      become_buffer(*outputs[i].node(),
+                    std::make_shared<const Array>(std::move(launched.outputs[i]), copies.empty() ? nullptr : copies[i],
+                                                  taints.empty() ? nullptr : taints[i]));
     }
     const bool has_results = work_->check_results().defined() && !executor_->target().is_dry;
     outcome->begin(std::move(launched.done), has_results ? work_->check_results().node()->array->buffer : nullptr);
@@ -309,7 +321,7 @@ class Launcher::Run {
   const Lock& lock_;
   const Job& job_;
   const std::shared_ptr<exec::Executor> executor_ = runtime_.executor();
-  const std::shared_ptr<const exec::Options> options_ = runtime_.options();
+  const std::shared_ptr<const exec::Options> options_ = options_for(job_.reason, runtime_);
 
   std::optional<Extraction> work_;
   bool is_stale_ = false;

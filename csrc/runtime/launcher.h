@@ -9,6 +9,8 @@
 
 namespace systolic::runtime {
 
+using Launches = std::vector<std::shared_ptr<Outcome>>;
+
 // Turns Values into buffers on one device. Needs the Lock.
 class Launcher {
  public:
@@ -29,6 +31,7 @@ class Launcher {
   // Waits until no more than `launches` are unfinished. Returns whether nobody else has had the Lock.
   bool wait_until(const Lock& lock, size_t launches);
   bool is_idle() const;
+  Launches in_flight() const { return {in_flight_.begin(), in_flight_.end()}; }
 
  private:
   class Run;

@@ -33,13 +33,13 @@ PendingWork::PendingWork(Device& device)
 PendingWork::~PendingWork() = default;
 
 void PendingWork::begin_op(const Lock& lock, const Operation& op) {
-  if (TraceScope::current() != nullptr) return;
+  for (const Use& use : op.uses) use.storage->is_parameter_ |= use.is_parameter;
+  if (TraceScope* scope = TraceScope::current()) return void(scope->has_backward |= is_backward(op.kind));
   follow_other_threads(lock, op.uses);
   // After a cut, the op is announced again as the first of the next window.
   while (true) {
     if (failure_) raise_failure();
     for (const auto& [storage, manner, is_parameter] : op.uses) {
-      storage->is_parameter_ |= is_parameter;
       const bool is_computed = storage->contents().defined() && storage->contents().is_computed();
       detector_.touch(storage->use_, mix(op.id, manner), is_parameter || is_computed);
     }
@@ -60,7 +60,7 @@ void PendingWork::begin_op(const Lock& lock, const Operation& op) {
     }
   }
   if (op.kind != OpKind::collective) return;
-  has_collectives_ = true;
+  has_collectives_ = has_met_ranks_ = true;
   safety_->note_collective();
 }
 
@@ -89,12 +89,20 @@ void PendingWork::add_checks(const Checks& checks, bool is_assertion) {
   }
 }
 
+// It takes a serial, so that no later storage has the same birth as the last gradient.
+void PendingWork::mark_end_of_backward() { detector_.steps().end_backward(constant(0, DType::pred).node()->serial); }
+
 void PendingWork::end_backward(const Lock& lock) {
-  // A node marks the end, so that no later storage has the same birth as the last gradient.
-  detector_.steps().end_backward(constant(0, DType::pred).node()->serial);
+  mark_end_of_backward();
   if (has_collectives_ || !safety_->should_run_early(storages_)) return;
   report(lock, Trigger::risky_step);
   raise_failure();
+}
+
+void PendingWork::end_replay(const Lock& lock, Trigger trigger) {
+  if (detector_.steps().is_backward_running()) mark_end_of_backward();
+  // Ranks launch a fused region together, at its end.
+  if (!has_collectives_) report(lock, trigger);
 }
 
 bool PendingWork::confirm_step(const Lock& lock) {
@@ -159,6 +167,7 @@ std::optional<cuts::Cut> PendingWork::decide(Trigger trigger) {
 }
 
 void PendingWork::report(const Lock& lock, Trigger trigger, const Value& wanted) {
+  has_met_ranks_ |= trigger == Trigger::collective;
   if (const std::optional<cuts::Cut> cut = decide(trigger)) run(lock, *cut, wanted);
 }
 
@@ -328,6 +337,10 @@ std::optional<Error> PendingWork::take_failure(bool unless_told_elsewhere) {
 
 void PendingWork::raise_failure() {
   if (const std::optional<Error> error = take_failure()) throw Error(*error);
+}
+
+bool PendingWork::may_start() {
+  return !has_met_ranks_ && !is_in_rendezvous() && !detector_.steps().is_backward_running();
 }
 
 bool PendingWork::is_empty() const {

@@ -54,6 +54,8 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
 
   // Runs the step's work so far if it may not fit, so that the error comes before its updates.
   void end_backward(const Lock& lock);
+  // Launches the captured graph that was just recorded.
+  void end_replay(const Lock& lock, cuts::Trigger trigger);
   // Waits for the checks of the steps before this one. A failure among them is reported as an event, and raises later.
   void settle_earlier_steps(const Lock& lock);
   // Runs the step if it may fail, and says whether its checks passed. One that did not still raises at the next read.
@@ -69,6 +71,8 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   uint64_t thread_id() const { return thread_id_; }
   bool has_ended() const { return thread_.expired(); }
   bool is_empty() const;
+  // Whether its work may be started although nothing needs it yet.
+  bool may_start();
   // Since work last ran.
   size_t op_count() { return detector_.window().weight; }
 
@@ -86,6 +90,7 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   void list(DeviceStorage& storage);
   void forget(DeviceStorage& storage);
 
+  void mark_end_of_backward();
   void follow_other_threads(const Lock& lock, std::span<const Use> uses);
   std::optional<cuts::Cut> decide(cuts::Trigger trigger);
   void run(const Lock& lock, const cuts::Cut& cut, const Value& wanted);
@@ -107,6 +112,7 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   Checks checks_;
   // Only this work's thread knows when the other ranks launch its collectives.
   bool has_collectives_ = false;
+  bool has_met_ranks_ = false;
   bool has_begun_ = false;
   // How many threads have handed pending values on, one to the next, up to this one.
   size_t handovers_ = 0;

@@ -33,7 +33,8 @@ void StepSafety::note_freed(const DeviceStorage& storage) {
   const Node& last = *storage.contents().node();
   const cuts::TrainingStep* step = steps().current();
   // An evaluation after the step's updates were launched is no part of it.
-  const bool is_in_step = step != nullptr && (step->pending || !step->has_updated_weights) && step->backward_end != cuts::kNever;
+  const bool is_in_step =
+      step != nullptr && (step->pending || !step->has_updated_weights) && step->backward_end != cuts::kNever;
   const bool is_state = is_in_step ? storage.birth() <= step->id : storage.birth() <= window_serial_ || is_fill(last);
   if (!is_state || steps().is_backward_running()) return;
   FreedState& freed = freed_.emplace_back(storage.past().versions, next_serial(), is_in_step ? step->backward_end : 0);

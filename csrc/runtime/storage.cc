@@ -59,11 +59,13 @@ DeviceStorage::DeviceStorage(Device& device, int64_t bytes)
   Memory& memory = device.memory();
   if (bytes < 0 || bytes >= int64_t{1} << kOffsetBits || bytes > memory.capacity) memory.refuse("a tensor", bytes);
   slot_ = claim_slot(this);
+  if (Capture* capture = Capture::current()) capture->note_made(*this);
   memory.storage_bytes += bytes_;
 }
 
 DeviceStorage::~DeviceStorage() {
   if (work_ != nullptr) work_->forget(*this);
+  Capture::note_freed(*this, contents_);
   if (contents_.defined() && contents_.node()->references > 1 && TraceScope::current() == nullptr) {
     if (PendingWork* work = device_.pending_if_latest()) work->safety().note_freed(*this);
   }
@@ -71,6 +73,30 @@ DeviceStorage::~DeviceStorage() {
   device_.memory().storage_bytes -= bytes_;
   slots().storages[slot_] = nullptr;
   slots().unused.push_back(slot_);
+}
+
+DeviceStorage* StorageRef::find() const {
+  DeviceStorage* storage = id != 0 ? slots().storages[slot] : nullptr;
+  return storage != nullptr && storage->id() == id ? storage : nullptr;
+}
+
+const Value& DeviceStorage::captured_contents(const views::View* view) const {
+  Capture* capture = Capture::current();
+  if (capture == nullptr) return contents_;
+  std::optional<Type> type;
+  if (view != nullptr && view->covers(bytes_)) {
+    type = {view->type.dtype, pick(view->type.shape, view->memory_order())};
+  } else if (view != nullptr && !contents_.defined()) {
+    const DType dtype = bytes_ % byte_width(view->type.dtype) == 0 ? view->type.dtype : DType::u8;
+    type = mark_ ? mark_->type : Type{dtype, {bytes_ / byte_width(dtype)}};
+  }
+  const Value* stand_in = capture->stand_in_for(*this, contents_, type ? &*type : nullptr);
+  return stand_in != nullptr ? *stand_in : contents_;
+}
+
+void DeviceStorage::forget_trace() {
+  if (is_pending()) contents_ = {};
+  past_ = {};
 }
 
 void* DeviceStorage::address() const {
@@ -95,6 +121,11 @@ void DeviceStorage::set_mark(const Mark& mark, Value contents) {
 }
 
 void DeviceStorage::set_contents(Value contents) {
+  Capture* capture = Capture::current();
+  if (Value* stand_in = capture != nullptr ? capture->stand_in_for(*this, contents_, nullptr) : nullptr) {
+    *stand_in = mark_ ? as_marked(contents, *mark_) : std::move(contents);
+    return;
+  }
   PendingWork* work = TraceScope::current() == nullptr ? &device_.pending() : nullptr;
   if (work != nullptr) contents = work->safety().filter_write(*this, std::move(contents));
   const bool replaces_data = contents_.defined() && !is_fill(*contents_.node());
@@ -135,20 +166,21 @@ void DeviceStorage::stop_being_abandoned() {
 }
 
 Value DeviceStorage::read(const views::View& view) {
-  if (!contents_.defined() && mark_) return views::read(as_marked(zeros(mark_->type), *mark_), view);
-  if (!contents_.defined()) return zeros(view.type);
+  const Value& held = captured_contents(&view);
+  if (!held.defined() && mark_) return views::read(as_marked(zeros(mark_->type), *mark_), view);
+  if (!held.defined()) return zeros(view.type);
   check_holds(view);
   // torch.load fills a storage with bytes. Converting them for good spares every later program from doing so.
   const DType dtype = view.type.dtype;
-  if (contents_.dtype() == DType::u8 && byte_width(dtype) > 1 && contents_.is_computed() && view.covers(bytes_)) {
-    write(view, views::read(contents_, view));
+  if (held.dtype() == DType::u8 && byte_width(dtype) > 1 && held.is_computed() && view.covers(bytes_)) {
+    write(view, views::read(held, view));
   }
-  return views::read(contents_, view);
+  return views::read(held, view);
 }
 
 void DeviceStorage::write(const views::View& view, const Value& update) {
   check_holds(view);
-  set_contents(views::write(contents_, bytes_, view, update));
+  set_contents(views::write(captured_contents(&view), bytes_, view, update));
 }
 
 void DeviceStorage::check_holds(const views::View& view) const {

@@ -4,6 +4,7 @@
 
 #include "base/sharding.h"
 #include "cuts/loop_detector.h"
+#include "runtime/capture.h"
 #include "views/view.h"
 
 namespace systolic::runtime {
@@ -19,6 +20,14 @@ struct Mark {
   Type type;
 
   Sharding fitted() const { return sharding.fitted(*mesh, type.shape); }
+};
+
+// Names a storage without keeping it alive.
+struct StorageRef {
+  size_t slot = 0;
+  uint64_t id = 0;
+  // Null once it has been freed.
+  DeviceStorage* find() const;
 };
 
 class DeviceStorage {
@@ -38,8 +47,9 @@ class DeviceStorage {
 
   Device& device() const { return device_; }
   int64_t bytes() const { return bytes_; }
-  // Undefined until the first write.
-  const Value& contents() const { return contents_; }
+  StorageRef ref() const { return {slot_, id_}; }
+  // Undefined until the first write. A thread that is capturing sees what stands for them.
+  const Value& contents() const { return Capture::current() == nullptr ? contents_ : captured_contents(); }
   bool is_pending() const { return contents_.defined() && !contents_.is_computed(); }
   void set_contents(Value contents);
   // Null for none.
@@ -76,8 +86,12 @@ class DeviceStorage {
   void clear_if_abandoned();
 
  private:
+  friend class Capture;
   friend class PendingWork;
 
+  // `view` is the way in which the coming op looks at the storage, if that is known.
+  const Value& captured_contents(const views::View* view = nullptr) const;
+  void forget_trace();
   void check_holds(const views::View& view) const;
   void stop_being_abandoned();
 

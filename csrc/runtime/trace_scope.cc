@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "runtime/capture.h"
+
 namespace systolic::runtime {
 namespace {
 
@@ -21,6 +23,9 @@ TraceScope::~TraceScope() {
 TraceScope* TraceScope::current() { return count.load(std::memory_order_relaxed) > 0 ? innermost : nullptr; }
 
 void TraceScope::refuse_host_read() {
+  check(Capture::current() == nullptr,
+        "the host cannot read a tensor, or wait for the device, in work that is being captured; return the tensor and "
+        "read it after the call");
   check(innermost == nullptr,
         "the op needs a tensor's value on the host, which is not known while a function is being traced");
 }

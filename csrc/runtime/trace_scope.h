@@ -19,6 +19,7 @@ class TraceScope {
   static void refuse_host_read();
 
   Checks checks;
+  bool has_backward = false;
 
  private:
   TraceScope* outer_;

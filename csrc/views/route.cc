@@ -2,6 +2,7 @@
 
 #include "ir/elementwise.h"
 #include "ir/structure.h"
+#include "views/scatter_in_place.h"
 #include "views/shards.h"
 
 namespace systolic::views {
@@ -145,7 +146,7 @@ Value undo_step(const Box& box, const Value& x, const Value& part) {
     const Value written = pad(full(box.sizes, true, DType::pred), false, none, none, gaps);
     block = where(written, pad(block, 0, none, none, gaps), dynamic_slice(x, starts, spans));
   }
-  return dynamic_update_slice(x, block, starts);
+  return write_block(x, block, starts);
 }
 
 }  // namespace

@@ -101,17 +101,21 @@ def test_a_cache_keeps_its_contents(write, is_compiled):
 def test_a_conditional_write_of_a_few_rows_does_not_copy_the_cache(is_scatter, is_compiled):
     def step(cache, table, token, position):
         if is_scatter:
-            cache.index_copy_(1, position, table[token].expand(2, 1, -1))
+            cache.index_copy_(0, position, table[token].expand(1, 2, -1))
         else:
-            cache[:, 9] = table[token]
-        return cache.index_select(1, position).sum()
+            cache[9] = table[token]
+        return cache.index_select(0, position).sum()
 
-    cache, table = existing(torch.zeros(2, 2048, 256), "tpu"), existing(torch.ones(5, 256), "tpu")
+    def extra_bytes(is_checked):
+        cache, table = existing(torch.zeros(2048, 2, 256), "tpu"), existing(torch.ones(5, 256), "tpu")
+        torch.tpu.reset_peak_memory_stats()
+        before = torch.tpu.max_memory_allocated()
+        with torch.tpu.index_checks(is_checked):
+            assert step(cache, table, computed(1), computed(9)).item() == 512
+        return torch.tpu.max_memory_allocated() - before
+
     step = torch.compile(step, backend="tpu") if is_compiled else step
-    torch.tpu.reset_peak_memory_stats()
-    before = torch.tpu.max_memory_allocated()
-    assert step(cache, table, computed(1), computed(9)).item() == 512
-    assert torch.tpu.max_memory_allocated() - before < cache.nbytes // 4
+    assert extra_bytes(is_checked=True) - extra_bytes(is_checked=False) < 2**16
 
 
 def test_outside_training_only_the_writes_that_it_feeds_are_dropped():

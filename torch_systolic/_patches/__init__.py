@@ -36,10 +36,11 @@ TARGETS = {
     "torch_save": ["torch.serialization"],
     "torchao": ["torchao.quantization.quant_api"],
     "transformers": ["transformers.trainer"],
+    "transformers_capture": ["transformers.utils.import_utils"],
     "transformers_flex": ["transformers.utils.import_utils"],
 }
 
-_waiting = {target: name for name, targets in TARGETS.items() for target in targets}
+_waiting = [(target, name) for name, targets in TARGETS.items() for target in targets]
 
 
 def install() -> None:
@@ -47,10 +48,10 @@ def install() -> None:
 
     A module that is itself importing torch is half made and past any hook, so its patch waits for the second call.
     """
-    for target, name in list(_waiting.items()):
+    for target, name in list(_waiting):
         spec = getattr(sys.modules.get(target), "__spec__", None)
         if not getattr(spec, "_initializing", False):
-            del _waiting[target]
+            _waiting.remove((target, name))
             wrapt.register_post_import_hook(functools.partial(apply, name), target)
 
 

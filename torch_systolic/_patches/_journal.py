@@ -64,13 +64,15 @@ def covering_inner_calls() -> Iterator[None]:
 
 def note_leaves(step: int, has_open_checks: bool, leaves: list[tuple[torch.Tensor, bool]]) -> None:
     """A gradient that the step created goes back to None. One that it added to must outlive `zero_grad()`."""
+    note_gradients(
+        step, [(leaf, None if is_new else leaf.grad) for leaf, is_new in leaves if is_new or has_open_checks]
+    )
+
+
+def note_gradients(step: int, earlier: list[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
     _enter(step)
     known = {id(leaf) for leaf, _ in _journal.gradients}
-    _journal.gradients += [
-        (leaf, None if is_new else leaf.grad)
-        for leaf, is_new in leaves
-        if id(leaf) not in known and (is_new or has_open_checks)
-    ]
+    _journal.gradients += [(leaf, gradient) for leaf, gradient in earlier if id(leaf) not in known]
 
 
 def _enter(step: int) -> None:

@@ -1,13 +1,17 @@
 """Has optimizers, schedulers, `GradScaler` and `AveragedModel` leave snapshots in the journal of training steps.
 
-It is applied when the device starts. Only optimizers have hooks, so the others' methods are wrapped.
+`torch.tpu.capture` follows them through the same hooks. The patch is applied when the device starts.
+Only optimizers have hooks, so the others' methods are wrapped.
 """
 
+import contextlib
 import dataclasses
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import wrapt
@@ -27,6 +31,29 @@ class _Notes:
 
 
 _notes: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Notes] = weakref.WeakKeyDictionary()
+
+
+class Follower(Protocol):
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def after_update(self) -> None: ...
+    def before_schedule(self, scheduler: Any, step: Callable[[], None]) -> None: ...
+
+
+class _Following(threading.local):
+    follower: Follower | None = None
+
+
+_following = _Following()
+
+
+@contextlib.contextmanager
+def followed_by(follower: Follower | None) -> Iterator[None]:
+    """Tells `follower` of this thread's optimizers and schedulers, in place of the journal."""
+    outer, _following.follower = _following.follower, follower
+    try:
+        yield
+    finally:
+        _following.follower = outer
 
 
 def apply(optim: ModuleType) -> None:
@@ -80,24 +107,45 @@ def _all_of(restores: list[_journal.Restore]) -> _journal.Restore:
     return restore
 
 
+def snapshot_of_optimizer(optimizer: torch.optim.Optimizer) -> _journal.Restore:
+    # The settings in `defaults` are the user's and the scheduler's to change.
+    groups = [_snapshot(group, lambda name: name not in optimizer.defaults) for group in optimizer.param_groups]
+    states = [_snapshot(state) for state in optimizer.state.values()]
+    return _all_of([_snapshot(optimizer.state), *states, *groups, lambda: _forget_scale(optimizer)])
+
+
+def snapshot_of_scheduler(scheduler: Any) -> _journal.Restore:
+    parts = [vars(part) for part in _with_parts(scheduler)]
+    return _all_of([_snapshot(values) for values in parts + scheduler.optimizer.param_groups])
+
+
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not _is_ours(optimizer):
         return
-
-    def snapshot() -> _journal.Restore:
-        # The settings in `defaults` are the user's and the scheduler's to change.
-        groups = [_snapshot(group, lambda name: name not in optimizer.defaults) for group in optimizer.param_groups]
-        states = [_snapshot(state) for state in optimizer.state.values()]
-        return _all_of([_snapshot(optimizer.state), *states, *groups, lambda: _forget_scale(optimizer)])
-
     notes = _notes.setdefault(optimizer, _Notes())
     notes.updates_since_schedule += 1
-    notes.with_state = set(map(id, optimizer.state)) if _journal.record(snapshot) else None
+    is_in_doubt = _journal.record(functools.partial(snapshot_of_optimizer, optimizer))
+    notes.with_state = set(map(id, optimizer.state)) if is_in_doubt else None
+    if _following.follower:
+        _following.follower.before_update(optimizer)
+    elif _C.is_capturing() and not all(map(_counts_on_device, optimizer.param_groups)):
+        raise RuntimeError(
+            f"a Graph would freeze the step count of this {type(optimizer).__name__}; make it with capturable=True, or "
+            "use torch.tpu.capture()"
+        )
+
+
+def _counts_on_device(group: dict[str, Any]) -> bool:
+    return bool(group.get("fused") or group.get("capturable", "lr_decay" not in group))
 
 
 def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """State that the update created has no old contents to keep, so the step must be known to succeed."""
-    before = _notes.get(optimizer, _Notes()).with_state if _is_ours(optimizer) else None
+    if not _is_ours(optimizer):
+        return
+    if _following.follower:
+        _following.follower.after_update()
+    before = _notes.get(optimizer, _Notes()).with_state
     if before is not None and len(before) != len(optimizer.state) and not _C.confirm_step():
         for weight in [weight for weight in optimizer.state if id(weight) not in before]:
             del optimizer.state[weight]
@@ -119,14 +167,13 @@ def _step_scheduler(step: Callable[..., Any], scheduler: Any, arguments: Any, op
     # A scheduler's constructor takes a first step.
     if not _is_ours(scheduler.optimizer) or getattr(scheduler, "_is_initial", False):
         return step(*arguments, **options)
-
-    def snapshot() -> _journal.Restore:
-        parts = [vars(part) for part in _with_parts(scheduler)]
-        return _all_of([_snapshot(values) for values in parts + scheduler.optimizer.param_groups])
-
+    if _following.follower:
+        _following.follower.before_schedule(scheduler, functools.partial(scheduler.step, *arguments, **options))
+        with followed_by(None):
+            return step(*arguments, **options)
     notes = _notes.setdefault(scheduler.optimizer, _Notes())
     follows_each_update, notes.updates_since_schedule = notes.updates_since_schedule <= 1, 0
-    if not _journal.record(snapshot, follows_each_update):
+    if not _journal.record(functools.partial(snapshot_of_scheduler, scheduler), follows_each_update):
         return step(*arguments, **options)
     with _journal.covering_inner_calls():
         return step(*arguments, **options)

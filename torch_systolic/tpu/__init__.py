@@ -23,6 +23,7 @@ from torch_systolic._runtime.modes import (
     size_buckets,
 )
 from torch_systolic.tpu import _random, amp, compiler, ops, profiler
+from torch_systolic.tpu._capture import capture, is_current_stream_capturing
 from torch_systolic.tpu._devices import (
     Event,
     Stream,
@@ -116,6 +117,7 @@ __all__ = [
     "TpuVersion",
     "allow_excess_precision",
     "amp",
+    "capture",
     "compiler",
     "current_device",
     "current_stream",
@@ -140,6 +142,7 @@ __all__ = [
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",

@@ -118,7 +118,7 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
-    """A point in the device's work. Recording one with `enable_timing` waits for the device."""
+    """A point in the device's work. Recording one starts that work, and with `enable_timing` waits for it."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Self:
         return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)

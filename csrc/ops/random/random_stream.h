@@ -25,6 +25,7 @@ class RandomStream {
   Value offset() const;
   uint64_t draws() const { return draws_; }
   void advance() { ++draws_; }
+  void move_to(uint64_t draws) { draws_ = draws; }
 
  private:
   Value seed_;

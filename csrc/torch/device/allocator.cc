@@ -69,30 +69,31 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 };
 
-// PJRT stages transfers itself, so pinned memory is ordinary memory that remembers having been asked for.
+// PJRT stages transfers itself, so pinned memory is only memory that a copy from the device can fill later.
 class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    void* start = c10::alloc_cpu(bytes);
+    if (bytes == 0) return {nullptr, c10::kCPU};
+    const auto memory = translating_errors({}, [&] { return std::make_shared<LateMemory>(bytes); });
     const std::scoped_lock lock(mutex);
-    if (start != nullptr) sizes()[static_cast<const char*>(start)] = bytes;
-    return {start, start, release, c10::kCPU};
+    blocks()[memory->data()] = {memory, bytes};
+    return {memory->data(), memory->data(), release, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
-  // A transfer is done with the host's memory when it returns, and nothing is cached.
+  // A transfer that is under way keeps its own hold on the memory, and nothing is cached.
   bool record_event(void*, void*, c10::Stream) override { return true; }
   void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
 
-  static bool holds(const char* address) {
+  static std::shared_ptr<LateMemory> find(const char* address) {
     const std::scoped_lock lock(mutex);
-    const auto after = sizes().upper_bound(address);
-    if (after == sizes().begin()) return false;
-    const auto& [start, bytes] = *std::prev(after);
-    return address < start + bytes;
+    const auto after = blocks().upper_bound(address);
+    if (after == blocks().begin()) return nullptr;
+    const auto& [start, block] = *std::prev(after);
+    return address < start + block.bytes ? block.memory : nullptr;
   }
 
  private:
@@ -101,14 +102,17 @@ class PinnedAllocator final : public at::HostAllocator {
   static inline const int fork_handlers =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 
-  static std::map<const char*, size_t>& sizes() {
-    static auto* all = new std::map<const char*, size_t>;
+  struct Block {
+    std::shared_ptr<LateMemory> memory;
+    size_t bytes;
+  };
+  static std::map<const char*, Block>& blocks() {
+    static auto* all = new std::map<const char*, Block>;
     return *all;
   }
   static void release(void* start) {
     const std::scoped_lock lock(mutex);
-    sizes().erase(static_cast<const char*>(start));
-    c10::free_cpu(start);
+    blocks().erase(static_cast<const char*>(start));
   }
 };
 
@@ -138,6 +142,8 @@ c10::Allocator& pinned_allocator() {
   return *one;
 }
 
-bool is_pinned(const void* address) { return PinnedAllocator::holds(static_cast<const char*>(address)); }
+std::shared_ptr<LateMemory> pinned_memory_at(const void* address) {
+  return PinnedAllocator::find(static_cast<const char*>(address));
+}
 
 }  // namespace systolic::glue

@@ -33,6 +33,8 @@ struct Event {
   c10::Device device;
   // Only a timed event waits for the device when it is recorded.
   std::optional<std::chrono::steady_clock::time_point> time;
+  // The launches before it. Nothing if its work could not be started, and it stands for all that is pending.
+  std::optional<runtime::Launches> launches = std::nullopt;
 };
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -78,13 +80,20 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     keep_backward_on_this_thread();
     return stream(next.device(), std::exchange(current_stream(next.device()), next.id()));
   }
+#if __has_include(<ATen/core/GraphImplInterface.h>)
+  bool isStreamCapturing(const c10::Stream&) const override { return runtime::Capture::current() != nullptr; }
+#endif
   bool queryStream(const c10::Stream& one) const override { return is_idle(one.device()); }
   void synchronizeStream(const c10::Stream& one) const override { synchronize(one.device()); }
   void synchronizeDevice(c10::DeviceIndex index) const override { synchronize({kTpu, index}); }
 
   void record(void** event, const c10::Stream& one, c10::DeviceIndex, c10::EventFlag flag) const override {
     if (*event == nullptr) *event = new Event{one.device(), {}};
-    if (!asks_for_timing(flag)) return;
+    if (!asks_for_timing(flag)) {
+      if (the_runtime().is_started())
+        static_cast<Event*>(*event)->launches = translating_errors({}, [&] { return tpu_of(one.device()).start(); });
+      return;
+    }
     synchronize(one.device());
     static_cast<Event*>(*event)->time = std::chrono::steady_clock::now();
   }
@@ -92,11 +101,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void* event) const override {
     const auto* one = static_cast<const Event*>(event);
-    return one == nullptr || one->time || is_idle(one->device);
+    if (one == nullptr || one->time) return true;
+    return one->launches ? std::ranges::all_of(*one->launches, &runtime::Outcome::is_ready) : is_idle(one->device);
   }
   void synchronizeEvent(void* event) const override {
     const auto* one = static_cast<const Event*>(event);
-    if (one != nullptr && !one->time) synchronize(one->device);
+    if (one == nullptr || one->time) return;
+    if (!one->launches) return synchronize(one->device);
+    translating_errors({}, [&] { tpu_of(one->device).wait_for(*one->launches); });
   }
   double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
     const auto start = static_cast<const Event*>(first)->time;
@@ -153,7 +165,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
-  bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
+  bool isPinnedPtr(const void* address) const override { return pinned_memory_at(address) != nullptr; }
   c10::Device getDeviceFromPtr(void* address) const override {
     return translating_errors({}, [&] {
       const runtime::Lock lock;

@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#include "base/late_memory.h"
 #include "runtime/runtime.h"
 
 namespace systolic::glue {
@@ -29,6 +30,7 @@ void register_device();
 c10::Allocator& device_allocator();
 c10::DataPtr allocate(runtime::Device& tpu, size_t bytes);
 c10::Allocator& pinned_allocator();
-bool is_pinned(const void* address);
+// Null for memory that is not pinned.
+std::shared_ptr<LateMemory> pinned_memory_at(const void* address);
 
 }  // namespace systolic::glue

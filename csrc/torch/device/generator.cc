@@ -7,6 +7,8 @@
 #include <mutex>
 
 #include "ops/random/random_stream.h"
+#include "runtime/capture.h"
+#include "runtime/device.h"
 #include "torch/device/device.h"
 
 namespace systolic::glue {
@@ -15,10 +17,17 @@ namespace {
 // The saved state is the seed and the offset, as 16 little-endian bytes. Checkpoints hold it, so it must not change.
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator(c10::DeviceIndex index, ops::RandomKey key)
-      : GeneratorImpl({kTpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), key_(key) {}
+  Generator(c10::DeviceIndex index, ops::RandomKey key, bool is_default = false)
+      : GeneratorImpl({kTpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        key_(key),
+        is_default_(is_default) {}
 
-  void set_current_seed(uint64_t seed) override { key_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    TORCH_CHECK(captured_stream() == nullptr,
+                "the tpu device cannot be seeded in work that is being captured, since "
+                "each replay draws new numbers; seed it before the call");
+    key_ = {seed, 0};
+  }
   uint64_t current_seed() const override { return key_.seed; }
   void set_offset(uint64_t offset) override { key_.offset = offset; }
   uint64_t get_offset() const override { return key_.offset; }
@@ -29,20 +38,37 @@ class Generator final : public c10::GeneratorImpl {
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase state = at::detail::empty_cpu({int64_t{sizeof key_}}, c10::kByte);
-    std::memcpy(state.mutable_data_ptr(), &key_, sizeof key_);
+    ops::RandomKey now = key_;
+    if (const ops::RandomStream* stream = captured_stream()) now.offset += stream->draws() * ops::kOffsetPerDraw;
+    std::memcpy(state.mutable_data_ptr(), &now, sizeof now);
     return state.getIntrusivePtr();
   }
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
     TORCH_CHECK(state.numel() == sizeof key_, "the state of a tpu generator has ", sizeof key_,
                 " bytes, but this one has ", state.numel(), "; pass what torch.tpu.get_rng_state() gave");
-    std::memcpy(&key_, state.data(), sizeof key_);
+    ops::RandomKey wanted;
+    std::memcpy(&wanted, state.data(), sizeof wanted);
+    ops::RandomStream* stream = captured_stream();
+    if (stream == nullptr) return void(key_ = wanted);
+    // Activation checkpointing goes back to repeat some draws.
+    TORCH_CHECK(wanted.seed == key_.seed && wanted.offset >= key_.offset,
+                "work that is being captured can only restore a generator's state that it has saved itself");
+    stream->move_to((wanted.offset - key_.offset) / ops::kOffsetPerDraw);
   }
 
  private:
+  // Where this generator's draws go while this thread captures, or null.
+  ops::RandomStream* captured_stream() const {
+    const runtime::Capture* capture = runtime::Capture::current();
+    const bool is_drawn_from = capture != nullptr && is_default_ && capture->device().index() == device_.index();
+    return is_drawn_from ? ops::RandomStream::current() : nullptr;
+  }
+
   Generator* clone_impl() const override { return new Generator(device_.index(), key_); }
 
   ops::RandomKey key_;
+  bool is_default_;
 };
 
 // Guards the default generators, and every draw.
@@ -61,7 +87,8 @@ std::map<c10::DeviceIndex, at::Generator>& defaults() {
 const at::Generator& default_generator(c10::DeviceIndex index) {
   const std::scoped_lock lock(mutex);
   at::Generator& generator = defaults()[index];
-  if (!generator.defined()) generator = at::make_generator<Generator>(index, ops::RandomKey{default_seed, 0});
+  if (!generator.defined())
+    generator = at::make_generator<Generator>(index, ops::RandomKey{default_seed, 0}, /*is_default=*/true);
   return generator;
 }
 

@@ -46,6 +46,7 @@ void clear_if_abandoned(const at::TensorBase& tensor);
 class Uses {
  public:
   void add(const at::TensorBase& tensor);
+  void add(runtime::DeviceStorage& storage) { uses_.push_back({&storage, 0, false}); }
   // An op on a tensor that requires gradients belongs to a forward pass if `may_be_forward`. It can let go of the Lock.
   void begin_op(const runtime::Lock& lock, runtime::Device& tpu, uint64_t op, bool may_be_forward,
                 size_t weight = 1) const;

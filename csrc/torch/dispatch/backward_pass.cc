@@ -69,10 +69,12 @@ void watch_backward_pass(runtime::Device& tpu) {
     torch::autograd::Engine::get_default_engine().queue_callback([devices] { end_backward_pass(*devices); });
   }
   if (std::ranges::find(*devices, &tpu) == devices->end()) devices->push_back(&tpu);
-  latest_training_device = &tpu;
+  note_training(tpu);
 }
 
 runtime::Device* training_device() { return latest_training_device; }
+
+void note_training(runtime::Device& tpu) { latest_training_device = &tpu; }
 
 void set_leaf_observer(LeafObserver observer) { leaf_observer = new LeafObserver(std::move(observer)); }
 

@@ -12,6 +12,7 @@ void watch_backward_pass(runtime::Device& tpu);
 
 // The device of this thread's latest backward pass, or null.
 runtime::Device* training_device();
+void note_training(runtime::Device& tpu);
 
 // A leaf that a backward pass reached.
 struct Leaf {

@@ -1,5 +1,7 @@
 #include "torch/graph/graph.h"
 
+#include <ATen/autocast_mode.h>
+
 #include <unordered_map>
 
 #include "ir/control.h"
@@ -13,6 +15,7 @@
 #include "stablehlo/printer.h"
 #include "torch/device/generator.h"
 #include "torch/device/origins.h"
+#include "torch/dispatch/backward_pass.h"
 #include "torch/dispatch/stack_call.h"
 
 namespace systolic::glue {
@@ -40,6 +43,7 @@ struct Tracing {
   Value offset = parameter({DType::u64, {}});
   ops::RandomStream stream{seed, offset};
   runtime::TraceScope trace_scope;
+  std::optional<runtime::Capture> capture;
   Values parameters;
 
   // Gives the stand-in a parameter whose axes are in `order`.
@@ -62,47 +66,69 @@ struct Tracing {
 
   // The function's own numbers are the same at every call, so XLA may as well know them.
   Function finish(const Values& outputs) const {
-    for (const Value& capture : tracer.finish(outputs).captures) {
-      if (capture.op() == Op::number) capture.node()->op = Op::constant;
+    if (capture) return tracer.finish(outputs);
+    for (const Value& input : tracer.finish(outputs).captures) {
+      if (input.op() == Op::number) input.node()->op = Op::constant;
     }
     return tracer.finish(outputs);
   }
 };
 
-struct TracedGraph::Scope : Tracing {};
-
-TracedGraph::TracedGraph(runtime::Device& tpu, const Tensors& arguments, const TensorFunction& function,
-                         size_t op_count)
-    : tpu_(tpu), op_count_(std::max<size_t>(op_count, 1)) {
-  const Guarded<Scope> scope = make_guarded<Scope>();
-  Tensors stand_ins;
+GraphRecording::GraphRecording(runtime::Device& tpu, const Tensors& arguments, bool captures_state)
+    : tpu_(&tpu), scope_(make_guarded<Tracing>()) {
+  if (captures_state) {
+    // Autocast's copies of the weights would otherwise count as tensors of their own, and go stale.
+    at::autocast::clear_cache();
+    const Lock lock;
+    scope_->capture.emplace(tpu);
+  }
   for (const at::TensorBase& argument : arguments) {
     check(is_on_device(argument) ? argument.get_device() == tpu.index() : argument.is_cpu() && argument.dim() == 0,
           "a graph for tpu:", tpu.index(), " was given ", type_of(argument), " on ", argument.device().str());
-    const at::TensorBase& stand_in = stand_ins.emplace_back(dense_like(tpu, argument));
+    const at::TensorBase& stand_in = stand_ins_.emplace_back(dense_like(tpu, argument));
     axis_orders_.push_back(views::View{type_of(stand_in), dims_of(stand_in.strides())}.memory_order());
     const Lock lock;
-    scope->declare(stand_in, axis_orders_.back());
+    scope_->declare(stand_in, axis_orders_.back());
   }
-  const Tensors results = function(stand_ins);
+}
+
+GraphRecording::GraphRecording(GraphRecording&&) noexcept = default;
+GraphRecording& GraphRecording::operator=(GraphRecording&&) noexcept = default;
+
+GraphRecording::~GraphRecording() {
+  if (scope_ && scope_->capture) at::autocast::clear_cache();
+}
+
+bool GraphRecording::is_on_this_thread() const { return runtime::TraceScope::current() == &scope_->trace_scope; }
+
+TracedGraph::TracedGraph(GraphRecording recording, const Tensors& arguments, Tensors results, size_t op_count)
+    : tpu_(*recording.tpu_), op_count_(std::max<size_t>(op_count, 1)), axis_orders_(recording.axis_orders_) {
+  Tracing& scope = *recording.scope_;
+  const Guarded<Values> all_outputs = make_guarded<Values>();
+  Values& outputs = *all_outputs;
+  {
+    const Lock lock;
+    // What a captured graph returns is fresh, whatever it is a view of.
+    place_results(arguments, scope.capture ? Tensors() : recording.stand_ins_, results, outputs);
+    size_t result = outputs.size();
+    for (const size_t argument : scope.collect_overwritten(recording.stand_ins_, outputs))
+      overwrites_.push_back({argument, result++});
+  }
+  results.clear();
+  recording.stand_ins_.clear();
+  if (scope.capture) at::autocast::clear_cache();
 
   const Lock lock;
-  Values outputs;
-  place_results(arguments, stand_ins, results, outputs);
-  size_t result = outputs.size();
-  for (const size_t argument : scope->collect_overwritten(stand_ins, outputs)) {
-    overwrites_.push_back({argument, result++});
+  if (scope.capture) {
+    state_ = make_guarded<CapturedState>(*scope.capture, outputs);
+    is_step_ = scope.trace_scope.has_backward || state_->writes_weights();
   }
-  for (const auto& one : scope->trace_scope.checks) outputs.push_back(one->worst_offset);
-  checks_ = specs_of(scope->trace_scope.checks);
-  draws_ = scope->stream.draws();
-  Function traced = scope->finish(outputs);
-  find_sources(*scope, traced.captures);
-  for (Overwrite& overwrite : overwrites_) {
-    const auto found = std::ranges::find(traced.captures, scope->parameters[overwrite.argument].node(), &Value::node);
-    if (found != traced.captures.end()) overwrite.input = found - traced.captures.begin();
-  }
-  find_checked_values(*scope, traced.captures);
+  for (const auto& one : scope.trace_scope.checks) outputs.push_back(one->worst_offset);
+  checks_ = specs_of(scope.trace_scope.checks);
+  draws_ = scope.stream.draws();
+  Function traced = scope.finish(outputs);
+  find_sources(scope, traced.captures);
+  find_checked_values(scope, traced.captures);
   function_ = {std::move(traced.program), {}, std::move(traced.result_types)};
 }
 
@@ -137,22 +163,36 @@ void TracedGraph::place_results(const Tensors& arguments, const Tensors& stand_i
   }
 }
 
-void TracedGraph::find_sources(const Scope& scope, const Values& captures) {
+void TracedGraph::find_sources(const Tracing& scope, const Values& captures) {
   std::unordered_map<const Node*, Source> known{{scope.seed.node(), {Source::kSeed, 0}},
                                                 {scope.offset.node(), {Source::kOffset, 0}}};
   for (size_t i = 0; i < scope.parameters.size(); ++i) known[scope.parameters[i].node()] = {Source::kArgument, i};
-  for (const Value& capture : captures) {
-    if (const auto found = known.find(capture.node()); found != known.end()) {
-      sources_.push_back(found->second);
-      continue;
-    }
-    check(capture.is_computed(), "a traced function used a tensor that is not among its arguments");
-    sources_.push_back({Source::kUploaded, uploaded_.size()});
-    uploaded_.push_back({capture.node()->array, capture.type()});
+  for (size_t i = 0; scope.capture && i < scope.capture->borrowed().size(); ++i) {
+    if (const Value& one = scope.capture->borrowed()[i].parameter; one.defined())
+      known[one.node()] = {Source::kState, i};
   }
+  std::unordered_map<size_t, size_t> result_of_argument;
+  for (const auto& [argument, result] : overwrites_) result_of_argument[argument] = result;
+  for (const Value& capture : captures) {
+    const size_t input = sources_.size();
+    if (const auto found = known.find(capture.node()); found != known.end()) {
+      const auto [kind, index] = sources_.emplace_back(found->second);
+      if (kind == Source::kState) state_->use_as_input(index, input);
+      if (kind == Source::kArgument && result_of_argument.contains(index))
+        traced_writes_.push_back({result_of_argument[index], input, inverse_permutation(axis_orders_[index])});
+    } else if (capture.op() == Op::number) {
+      sources_.push_back({Source::kNumber, numbers_.size()});
+      numbers_.emplace_back(capture.dtype(), capture.node()->attributes[0]);
+    } else {
+      check(capture.is_computed(), "a traced function used a tensor that is not among its arguments");
+      sources_.push_back({Source::kUploaded, uploaded_.size()});
+      uploaded_.push_back({capture.node()->array, capture.type()});
+    }
+  }
+  if (state_) state_->add_traced_writes(traced_writes_);
 }
 
-void TracedGraph::find_checked_values(const Scope& scope, const Values& captures) {
+void TracedGraph::find_checked_values(const Tracing& scope, const Values& captures) {
   for (const auto& one : scope.trace_scope.checks) {
     CheckedValues& found = checked_values_.emplace_back();
     if (!one->values.defined()) continue;
@@ -181,11 +221,25 @@ std::vector<bool> TracedGraph::check_on_host(const Values& inputs) const {
 }
 
 Values TracedGraph::gather_inputs(const Tensors& arguments) const {
-  const ops::RandomKey key = draw_key(std::nullopt, static_cast<c10::DeviceIndex>(tpu_.index()), draws_);
+  Value seed;
+  Value offset;
+  if (ops::RandomStream* outer = ops::RandomStream::current()) {
+    seed = outer->seed();
+    offset = outer->offset();
+    outer->move_to(outer->draws() + draws_);
+  } else {
+    const ops::RandomKey key = draw_key(std::nullopt, static_cast<c10::DeviceIndex>(tpu_.index()), draws_);
+    seed = input(key.seed, DType::u64);
+    offset = input(key.offset, DType::u64);
+  }
   const auto fetch = [&](const Source& source) {
     switch (source.kind) {
-      case Source::kSeed: return input(key.seed, DType::u64);
-      case Source::kOffset: return input(key.offset, DType::u64);
+      case Source::kSeed: return seed;
+      case Source::kOffset: return offset;
+      case Source::kState: return state_->read(source.index);
+      case Source::kNumber:
+        return make_node(Op::number, {numbers_[source.index].first, {}}, std::span<const Value>(),
+                         {numbers_[source.index].second});
       case Source::kUploaded: return buffer_value(uploaded_[source.index].type, uploaded_[source.index].array);
       case Source::kArgument: break;
     }
@@ -199,39 +253,46 @@ Values TracedGraph::gather_inputs(const Tensors& arguments) const {
   return inputs;
 }
 
-Values TracedGraph::call_function(Values inputs, bool has_checks) const {
-  if (overwrites_.empty() || runtime::TraceScope::current() != nullptr) return systolic::call(function_, inputs);
+Values TracedGraph::call_function(Values inputs, bool has_checks) {
+  if (traced_writes_.empty() || runtime::TraceScope::current() != nullptr) return systolic::call(function_, inputs);
   uint64_t oldest_check = cuts::kNever;
   for (const Value& input : inputs) oldest_check = std::min(oldest_check, input.node()->oldest_check);
   const Value condition = tpu_.pending().safety().checks.condition(oldest_check);
   if (!condition.defined() && !has_checks) return systolic::call(function_, inputs);
 
-  if (!conditional_function_) {
-    std::vector<runtime::TracedWrite> writes;
-    for (const Overwrite& one : overwrites_) {
-      if (one.input) writes.push_back({one.result, *one.input, inverse_permutation(axis_orders_[one.argument])});
-    }
-    conditional_function_ = runtime::with_conditional_writes(function_, writes, checks_);
-  }
+  if (!conditional_function_)
+    conditional_function_ = runtime::with_conditional_writes(function_, traced_writes_, checks_);
   inputs.push_back(condition.defined() ? condition : constant(true, DType::pred));
   Values outputs = systolic::call(*conditional_function_, inputs);
-  for (const Overwrite& one : overwrites_) outputs[one.result].node()->is_conditional_write = one.input.has_value();
+  for (const runtime::TracedWrite& one : traced_writes_) outputs[one.output].node()->is_conditional_write = true;
   return outputs;
 }
 
-Tensors TracedGraph::call(const Tensors& arguments) const {
+void TracedGraph::begin_op(const Lock& lock, const Tensors& arguments) const {
+  for (const Overwrite& overwrite : overwrites_) clear_if_abandoned(arguments[overwrite.argument]);
+  Uses uses;
+  for (const at::TensorBase& argument : arguments) uses.add(argument);
+  const uint64_t op = function_.program->hash();
+  if (state_) {
+    state_->add_uses(uses);
+    if (is_step_) note_training(tpu_);
+    const auto kind = is_step_ ? runtime::OpKind::final_backward : runtime::OpKind::plain;
+    return tpu_.pending().begin_op(lock, {op, uses.all(), kind});
+  }
+  // Autograd runs a compiled forward pass with gradients off, so only what it writes tells it from an optimizer.
+  const bool updates_weights =
+      std::ranges::any_of(overwrites_, [&](const Overwrite& one) { return arguments[one.argument].requires_grad(); });
+  uses.begin_op(lock, tpu_, op, /*may_be_forward=*/!updates_weights, op_count_);
+}
+
+Tensors TracedGraph::call(const Tensors& arguments) {
   std::vector<c10::Storage> storages;
   storages.reserve(storages_.size());
   {
     const runtime::Span span("tpu::record_graph");
     const OpLock lock("compiled_graph");
-    for (const Overwrite& overwrite : overwrites_) clear_if_abandoned(arguments[overwrite.argument]);
-    Uses uses;
-    for (const at::TensorBase& argument : arguments) uses.add(argument);
-    // Autograd runs a compiled forward pass with gradients off, so only what it writes tells it from an optimizer.
-    const bool updates_weights =
-        std::ranges::any_of(overwrites_, [&](const Overwrite& one) { return arguments[one.argument].requires_grad(); });
-    uses.begin_op(lock, tpu_, function_.program->hash(), /*may_be_forward=*/!updates_weights, op_count_);
+    begin_op(lock, arguments);
+    check(is_intact(), "a tensor that the captured work reads has been freed");
     const Values inputs = gather_inputs(arguments);
     const std::vector<bool> has_passed = check_on_host(inputs);
     const uint64_t first_serial = next_serial();
@@ -249,8 +310,9 @@ Tensors TracedGraph::call(const Tensors& arguments) const {
       storages.push_back(new_storage(tpu_, storage.bytes, storage.result ? outputs[*storage.result] : Value()));
     }
     for (const Overwrite& overwrite : overwrites_) write(arguments[overwrite.argument], outputs[overwrite.result]);
+    if (state_) state_->write(outputs);
   }
-  tpu_.end_op();
+  if (!state_) tpu_.end_op();
   Tensors results;
   results.reserve(results_.size());
   for (const Result& result : results_) {
@@ -263,6 +325,33 @@ Tensors TracedGraph::call(const Tensors& arguments) const {
   }
   return results;
 }
+
+bool TracedGraph::is_intact() const {
+  const Lock lock;
+  return !state_ || state_->is_intact();
+}
+
+bool TracedGraph::reads(const at::TensorBase& tensor) const {
+  const Lock lock;
+  const runtime::DeviceStorage* storage = storage_of(tensor);
+  return storage != nullptr && state_->reads(*storage);
+}
+
+bool TracedGraph::reads_argument(size_t argument) const {
+  return std::ranges::any_of(sources_,
+                             [&](const Source& one) { return one.kind == Source::kArgument && one.index == argument; });
+}
+
+void TracedGraph::launch(bool is_whole) const {
+  if (runtime::TraceScope::current() != nullptr) return;
+  {
+    const Lock lock;
+    tpu_.pending().end_replay(lock, is_whole ? cuts::Trigger::replay : cuts::Trigger::capture);
+  }
+  tpu_.end_op();
+}
+
+std::string TracedGraph::stablehlo() const { return to_stablehlo(*function_.program, /*locations=*/false); }
 
 ExportedFunction export_function(runtime::Device& tpu, const Tensors& arguments, size_t weight_count,
                                  const TensorFunction& function) {

@@ -3,17 +3,41 @@
 // The function runs once, through the ordinary lowerings, on stand-ins whose storages hold parameters. What it did to
 // them is kept as a Program: the storages that it made, the views of them that it returned, the arguments that it
 // overwrote, its checks and its random draws. A later call repeats all of that by recording a single `call`.
+// A graph of torch.compile uses nothing but its arguments. A captured one may use any tensor.
 #pragma once
 
 #include "ir/program.h"
+#include "torch/graph/captured_state.h"
 #include "torch/graph/graph_tensors.h"
 
 namespace systolic::glue {
 
-class TracedGraph {
+struct Tracing;
+
+// While one of these lives, its thread's ops are traced.
+class GraphRecording {
  public:
   // `arguments` are on that device, or are 0-dim tensors on the CPU. They are only looked at.
-  TracedGraph(runtime::Device& tpu, const Tensors& arguments, const TensorFunction& function, size_t op_count);
+  GraphRecording(runtime::Device& tpu, const Tensors& arguments, bool captures_state);
+  GraphRecording(GraphRecording&&) noexcept;
+  GraphRecording& operator=(GraphRecording&&) noexcept;
+  ~GraphRecording();
+
+  const Tensors& stand_ins() const { return stand_ins_; }
+  bool is_on_this_thread() const;
+
+ private:
+  friend class TracedGraph;
+  runtime::Device* tpu_;
+  Guarded<Tracing> scope_;
+  Tensors stand_ins_;
+  std::vector<Dims> axis_orders_;
+};
+
+class TracedGraph {
+ public:
+  // Ends the recording. Whatever tensors it made and nobody else holds are temporaries.
+  TracedGraph(GraphRecording recording, const Tensors& arguments, Tensors results, size_t op_count = 1);
 
   // Appends what two arguments must share for a trace with one to serve the other. Offsets and values are no part.
   static void describe(const at::TensorBase& argument, std::vector<int64_t>& signature);
@@ -22,13 +46,23 @@ class TracedGraph {
   // cannot be called.
   const std::vector<size_t>& misplaced_views() const { return misplaced_views_; }
 
-  Tensors call(const Tensors& arguments) const;
+  // Records a call.
+  Tensors call(const Tensors& arguments);
+
+  // The rest is for a captured graph. See CapturedState.
+  bool is_step() const { return is_step_; }
+  bool is_intact() const;
+  bool reads(const at::TensorBase& tensor) const;
+  bool reads_argument(size_t argument) const;
+  // Launches the call that was just recorded. `is_whole` is for one that will be replayed, and so is worth compiling
+  // as one program, however deep.
+  void launch(bool is_whole = true) const;
+  std::string stablehlo() const;
 
  private:
-  struct Scope;
   // What one input of the program receives.
   struct Source {
-    enum Kind : uint8_t { kArgument, kSeed, kOffset, kUploaded } kind;
+    enum Kind : uint8_t { kArgument, kState, kSeed, kOffset, kNumber, kUploaded } kind;
     size_t index;
   };
   struct NewStorage {
@@ -45,8 +79,6 @@ class TracedGraph {
   struct Overwrite {
     size_t argument;
     size_t result;
-    // Which of the program's inputs the argument is, if the function reads it.
-    std::optional<size_t> input = std::nullopt;
   };
 
   // How the array that a check looks at follows from the program's inputs, so that the host can try to decide it.
@@ -56,21 +88,29 @@ class TracedGraph {
     std::vector<size_t> inputs;
   };
 
-  void find_checked_values(const Scope& scope, const Values& captures);
+  void find_checked_values(const Tracing& scope, const Values& captures);
   // Raises for one that fails. Returns for each check whether it has passed.
   std::vector<bool> check_on_host(const Values& inputs) const;
   void place_results(const Tensors& arguments, const Tensors& stand_ins, const Tensors& results, Values& outputs);
-  void find_sources(const Scope& scope, const Values& captures);
+  void find_sources(const Tracing& scope, const Values& captures);
   Values gather_inputs(const Tensors& arguments) const;
   // Records the call. Its writes are conditional if it has checks for the device, or follows some.
-  Values call_function(Values inputs, bool has_checks) const;
+  Values call_function(Values inputs, bool has_checks);
+  void begin_op(const runtime::Lock& lock, const Tensors& arguments) const;
 
   runtime::Device& tpu_;
   size_t op_count_;
   // It has no captures. Its last results belong to `checks_`.
   Function function_;
   // The same with conditional writes, once that has been needed. The Lock guards it.
-  mutable std::optional<Function> conditional_function_;
+  std::optional<Function> conditional_function_;
+  std::vector<runtime::TracedWrite> traced_writes_;
+  // Null unless it was captured.
+  Guarded<CapturedState> state_;
+  // Whether it was captured with a backward pass or an update of weights, and so is a training step.
+  bool is_step_ = false;
+  // A captured graph's numbers stay inputs, so that it shares programs with those of other sizes and settings.
+  std::vector<std::pair<DType, int64_t>> numbers_;
   std::vector<Source> sources_;
   // Each argument's axes in the order in which the program takes them, which is their order in memory.
   std::vector<Dims> axis_orders_;
@@ -84,6 +124,8 @@ class TracedGraph {
   std::vector<CheckedValues> checked_values_;
   std::vector<size_t> misplaced_views_;
 };
+
+void register_accelerator_graph();
 
 struct ExportedFunction {
   // `main` takes the weights, `constants`, and the other arguments. It gives the results and the `overwritten`

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "ir/structure.h"
+#include "pjrt/placeholder.h"
 #include "runtime/host_values.h"
 #include "runtime/trace_scope.h"
 #include "runtime/transfers.h"
@@ -39,8 +40,28 @@ std::pair<runtime::Computed, views::View> compute(Device& tpu, const Tensor& ten
   return {tpu.compute(lock, storage->read(view)), {view.type, contiguous_strides(view.type.shape), 0}};
 }
 
+// Starts a copy into pinned memory, and says whether it could. A failure raises when the thread next reads or waits.
+bool download_later(Device& tpu, const runtime::Computed& computed, const Tensor& target) {
+  char* const destination = static_cast<char*>(target.mutable_data_ptr());
+  const std::shared_ptr<LateMemory> memory = pinned_memory_at(destination);
+  const auto is_undecided = [](const runtime::Taint& one) { return !one.outcome->is_settled(); };
+  const Array& array = *computed.array;
+  if (!memory || !array.buffer || array.lost || pjrt::is_placeholder(*array.buffer) ||
+      (array.taints && !std::ranges::all_of(*array.taints, is_undecided)))
+    return false;
+  const auto bytes = static_cast<size_t>(computed.type.bytes());
+  return memory->fill_later({destination, bytes}, [&tpu, computed, bytes](char* contents) {
+    try {
+      runtime::download(tpu, *computed.array, computed.type, contents);
+    } catch (const std::exception&) {
+      // NaNs, and for integers -1.
+      std::fill_n(contents, bytes, static_cast<char>(0xff));
+    }
+  });
+}
+
 // Moves `source` into the CPU tensor `target`.
-void download(const Tensor& source, const Tensor& target) {
+void download(const Tensor& source, const Tensor& target, bool non_blocking = false) {
   Device& tpu = tpu_of(source.device());
   const auto [computed, view] = compute(tpu, source);
   const int64_t bytes = computed.type.bytes();
@@ -51,7 +72,9 @@ void download(const Tensor& source, const Tensor& target) {
     tpu.read(computed, host.mutable_data_ptr());
     the_runtime().events.deliver();
   };
-  if (is_same_layout && view.covers(bytes)) return fetch_into(target);
+  if (is_same_layout && view.covers(bytes)) {
+    return non_blocking && download_later(tpu, computed, target) ? the_runtime().events.deliver() : fetch_into(target);
+  }
   const Tensor staged = at::detail::empty_cpu({ceil_div(bytes, source.element_size())}, source.scalar_type());
   fetch_into(staged);
   staged.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), array_ref(view.strides), view.offset);
@@ -104,7 +127,7 @@ void copy_within_device(const Tensor& source, const Tensor& target) {
   write(target, broadcast_to(read(source).to(dtype_of(target.scalar_type())), dims_of(target.sizes())));
 }
 
-Tensor& copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
+Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   TORCH_CHECK(!target._is_zerotensor(), "ZeroTensors are immutable. Please materialize the tensor using `.clone()`");
   if (source._is_zerotensor()) return target.zero_();
   TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "copy_(): the source's sizes ", source.sizes(),
@@ -119,6 +142,13 @@ Tensor& copy(Tensor& target, const Tensor& source, bool /*non_blocking*/) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   translating_errors({}, [&] {
     if (!is_on_device(target)) {
+      if (target.is_cpu() && non_blocking && pinned_memory_at(target.const_data_ptr()) && target.is_contiguous()) {
+        // The host cannot pick a view out of bytes that have not arrived, or convert them.
+        const bool is_ready = source.sizes() == target.sizes() && source.dtype() == target.dtype() &&
+                              source.is_contiguous() && source.storage().nbytes() == source.nbytes();
+        return download(is_ready ? source : source.new_empty(target.sizes(), target.scalar_type()).copy_(source),
+                        target, true);
+      }
       if (target.is_cpu()) return download(source, target);
       target.copy_(source.cpu());
       return;

@@ -1,4 +1,3 @@
-#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <bit>
@@ -11,7 +10,7 @@
 #include "torch/graph/graph.h"
 #include "torch/graph/graph_control.h"
 #include "torch/graph/scored_attention.h"
-#include "torch/python/bindings.h"
+#include "torch/python/tensor_lists.h"
 
 namespace systolic::glue {
 namespace {
@@ -20,36 +19,6 @@ namespace py = pybind11;
 
 // With dynamic shapes, each size that a graph meets is a trace.
 constexpr size_t kTracesPerGraph = 256;
-
-Tensors tensors_among(const py::handle& items) {
-  Tensors tensors;
-  for (const py::handle item : items) {
-    if (THPVariable_Check(item.ptr())) tensors.push_back(THPVariable_Unpack(item.ptr()));
-  }
-  return tensors;
-}
-
-py::object wrapped(const at::TensorBase& tensor) {
-  auto object = py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
-  if (!object) throw py::error_already_set();
-  return object;
-}
-
-py::list wrapped(const Tensors& tensors) {
-  py::list list;
-  for (const at::TensorBase& tensor : tensors) list.append(wrapped(tensor));
-  return list;
-}
-
-// `function` takes a list of tensors and gives one.
-TensorFunction of_tensors(const py::function& function) {
-  return [&function](const Tensors& arguments) {
-    const py::list results = function(wrapped(arguments));
-    Tensors tensors = tensors_among(results);
-    check(tensors.size() == results.size(), "expected the function to give only tensors");
-    return tensors;
-  };
-}
 
 // The traces of one graph, by everything that lowering it depends on. The GIL guards it.
 class GraphTraces {
@@ -60,7 +29,7 @@ class GraphTraces {
   py::object call(const py::list& arguments) {
     const auto* found = traces_.find(signature_of(arguments));
     if (found == nullptr) return py::none();
-    const std::shared_ptr<const Trace> trace = *found;
+    const std::shared_ptr<Trace> trace = *found;
     const Tensors inputs = tensors_among(arguments);
     Tensors outputs;
     {
@@ -87,7 +56,10 @@ class GraphTraces {
       }
       return tensors_among(results);
     };
-    trace->graph.emplace(tpu_of(device_), tensors_among(arguments), run, op_count_);
+    const Tensors given = tensors_among(arguments);
+    GraphRecording recording(tpu_of(device_), given, /*captures_state=*/false);
+    Tensors results = run(recording.stand_ins());
+    trace->graph.emplace(std::move(recording), given, std::move(results), op_count_);
     std::vector<size_t> misplaced;
     for (const size_t view : trace->graph->misplaced_views()) misplaced.push_back(trace->tensor_positions[view]);
     if (misplaced.empty()) traces_.put(signature_of(arguments), std::move(trace), kTracesPerGraph);
@@ -129,7 +101,7 @@ class GraphTraces {
 
   c10::Device device_;
   size_t op_count_;
-  Lru<Signature, std::shared_ptr<const Trace>, SignatureHash> traces_;
+  Lru<Signature, std::shared_ptr<Trace>, SignatureHash> traces_;
 };
 
 const Bindings graphs{[](py::module_& module) {

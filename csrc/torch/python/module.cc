@@ -7,6 +7,7 @@
 #include "torch/device/device.h"
 #include "torch/device/generator.h"
 #include "torch/dispatch/stack_call.h"
+#include "torch/graph/graph.h"
 #include "torch/kernels/kernels.h"
 #include "torch/python/bindings.h"
 
@@ -38,6 +39,7 @@ void register_backend(const py::function& start) {
   register_attention_choice();
   register_fallback();
   register_autocast();
+  register_accelerator_graph();
 }
 
 py::dict stats() {
