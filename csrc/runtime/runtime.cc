@@ -129,7 +129,14 @@ std::vector<std::shared_ptr<const exec::Executable>> Runtime::compile(const std:
   std::vector<std::shared_ptr<const exec::Executable>> compiled;
   for (size_t i = 0; i < programs.size(); ++i) {
     const auto& [key, reason, is_padded] = programs[i];
-    const exec::Executable& executable = *compiled.emplace_back(executable_for(key, requests[i].future));
+    try {
+      compiled.push_back(executable_for(key, requests[i].future));
+    } catch (const Error&) {
+      // A program that was only a guess must not fail the work that is wanted.
+      if (reason == cuts::Reason::anticipated) continue;
+      throw;
+    }
+    const exec::Executable& executable = *compiled.back();
     if (!requests[i].is_first) continue;
     const auto fresh = executable.blocks ? executable.blocks->new_executables : std::vector{compiled.back()};
     for (const auto& one : fresh)

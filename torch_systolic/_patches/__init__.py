@@ -36,6 +36,7 @@ TARGETS = {
     "torch_save": ["torch.serialization"],
     "torchao": ["torchao.quantization.quant_api"],
     "transformers": ["transformers.trainer"],
+    "transformers_batching": ["transformers.generation.continuous_batching.continuous_api"],
     "transformers_capture": ["transformers.utils.import_utils"],
     "transformers_flex": ["transformers.utils.import_utils"],
 }

@@ -55,6 +55,12 @@ Value pad_step(const Site& site) {
     return site.geometry.scalar(site.step.attributes[0], site.dtype());
   const bool varies = any_varies(site.step.shape) || any_varies(site.step.attributes) ||
                       std::ranges::any_of(site.inputs, any_varies, &Padded::shape);
+  if (op == Op::bitcast) {
+    // The axis of an element's parts has the size that the dtypes give it, whatever other size it was guessed to be.
+    const Sizes longer =
+        std::max(site.step.shape, site.inputs[0].shape, [](Sizes a, Sizes b) { return a.size() < b.size(); });
+    expect(site.step.shape.size() == site.inputs[0].shape.size() || !longer.back().varies());
+  }
   if (!varies || op == Op::transpose || op == Op::bitcast || op == Op::constraint) return site.again(site.values());
   if (is_elementwise(op) || op == Op::broadcast) return padded_broadcasting(site);
   switch (op) {
