@@ -136,7 +136,7 @@ def test_a_size_is_passed_over_for_the_scripts_own_error(systolic_plan):
         if ranks > 4:
             raise ValueError("too many ranks\\nTry fewer")
         torch.distributed.init_process_group("tpu_dist")
-        torch.distributed.all_reduce(torch.ones(8, device="tpu"))
+        torch.distributed.all_reduce(kept := torch.ones(8).to("tpu") * 2)
     """
     _, report = systolic_plan("--search", script)
     assert report["options"][0]["slice"] == "v5e-1"
