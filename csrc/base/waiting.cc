@@ -86,6 +86,9 @@ std::future<void> run_in_background(std::function<void()> job) {
   });
 }
 
+// Handlers run newest first, so this one comes before the destructors of all that exists by now.
+void exit_at_once_if_busy() { on_exit(leave_if_busy, nullptr); }
+
 void wait_until(const std::function<bool(std::chrono::milliseconds)>& ends_within, std::string_view doing) {
   if (ends_within(0ms)) return;
   const std::shared_ptr<void> waiting = hooks.begin != nullptr ? hooks.begin() : nullptr;
@@ -95,8 +98,7 @@ void wait_until(const std::function<bool(std::chrono::milliseconds)>& ends_withi
     try {
       if (hooks.poll != nullptr) hooks.poll();
     } catch (...) {
-      // Handlers run newest first, so this one comes before the destructors of all that exists by now.
-      on_exit(leave_if_busy, nullptr);
+      exit_at_once_if_busy();
       throw;
     }
   }

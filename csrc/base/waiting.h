@@ -30,5 +30,8 @@ void wait_for(const Future& future, std::string_view doing = {}) {
 // Runs `job` on a thread whose stack is large enough for XLA. Dropping the result does not wait, and a wait can be
 // interrupted, so the job must own all that it uses.
 std::future<void> run_in_background(std::function<void()> job);
+// If such a job is still running when the process exits, the static objects that exist by now are not destroyed, and
+// nothing waits for the job.
+void exit_at_once_if_busy();
 
 }  // namespace systolic

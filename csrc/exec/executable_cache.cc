@@ -2,6 +2,7 @@
 
 #include "base/mappings.h"
 #include "base/waiting.h"
+#include "exec/compile_pool.h"
 
 namespace systolic::exec {
 namespace {
@@ -13,6 +14,9 @@ size_t op_count(const Program& program) {
 }
 
 }  // namespace
+
+ExecutableCache::ExecutableCache(std::optional<size_t> compile_threads)
+    : pool_(std::make_shared<CompilePool>(compile_threads.value_or(CompilePool::usual_size()))) {}
 
 bool ExecutableCache::Key::operator==(const Key& other) const {
   return executor == other.executor && (options == other.options || *options == *other.options) &&
@@ -34,7 +38,7 @@ ExecutableCache::Request ExecutableCache::request(const Key& key) {
                                              [executor = key.executor](const Executable* one) { delete one; });
   });
   Future future = job->get_future();
-  run_in_background([job] { (*job)(); });
+  pool_->submit([job] { (*job)(); });
   return {entries_.put(key, std::move(future), capacity_), true};
 }
 
@@ -52,6 +56,13 @@ std::shared_ptr<const Executable> ExecutableCache::wait(const Key& key, const Fu
     }
     throw;
   }
+}
+
+std::shared_ptr<const Executable> ExecutableCache::wait_within_compile(const Key& key, const Future& future) {
+  // Once no job is waiting, this one has a thread.
+  while (future.wait_for(std::chrono::seconds(0)) != std::future_status::ready && pool_->run_one()) continue;
+  future.wait();
+  return wait(key, future);
 }
 
 void ExecutableCache::clear() {

@@ -7,6 +7,8 @@
 
 namespace systolic::exec {
 
+class CompilePool;
+
 // The executables in memory, those that are being compiled, and the compiler's refusals. Safe to use from any thread.
 class ExecutableCache {
  public:
@@ -24,14 +26,20 @@ class ExecutableCache {
     bool is_first;
   };
 
+  // By default the number of compiles that run at once follows the number of cores.
+  explicit ExecutableCache(std::optional<size_t> compile_threads = std::nullopt);
+
   void set_capacity(size_t count) { capacity_ = count; }
 
   // Nothing unless it was requested. It prints no text and never waits.
   std::optional<Future> find(const Key& key);
-  // Starts to compile on another thread, unless it is found.
+  // Has it compiled on another thread, unless it is found.
   Request request(const Key& key);
   // Waits for a request, and raises if the compiler refused. An interrupted compile runs on.
   std::shared_ptr<const Executable> wait(const Key& key, const Future& future);
+  // The same for an Executor's compile that needs another. It may run waiting compiles itself, so that it cannot wait
+  // for a thread that it holds, and it is never interrupted. The request's own compile must need no other.
+  std::shared_ptr<const Executable> wait_within_compile(const Key& key, const Future& future);
 
   // Drops executables until the CPU plugin can load this program.
   void keep_mappings_for(const Program& program);
@@ -43,6 +51,7 @@ class ExecutableCache {
     size_t operator()(const Key& key) const { return key.program->hash(); }
   };
 
+  const std::shared_ptr<CompilePool> pool_;
   std::atomic<size_t> capacity_ = 1024;
   std::mutex mutex_;
   Lru<Key, Future, KeyHash> entries_;
