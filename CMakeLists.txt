@@ -4,7 +4,7 @@ project(torch_systolic LANGUAGES CXX)
 option(SYSTOLIC_BUILD_GLUE "Build the module that PyTorch loads; without it no PyTorch is needed" ON)
 option(SYSTOLIC_BUILD_TESTS "Build the core's unit tests" OFF)
 option(SYSTOLIC_IN_PLACE "Put the libraries into the checkout's package, for development" OFF)
-option(SYSTOLIC_ALLOW_UNOPTIMISED "Let a wheel be built without optimisation" OFF)
+option(SYSTOLIC_ALLOW_UNOPTIMISED "Let a wheel be built without optimisation, or reuse a development build's objects" OFF)
 set(SYSTOLIC_SANITIZERS "" CACHE STRING "What to pass to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -72,14 +72,16 @@ foreach(source IN LISTS CORE_SOURCES)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 
-# Lowerings are most of the code and spend their time in the primitives, so they are built for a quick build.
-# The exceptions are on nearly every op's path.
+# Lowerings are most of the code and spend their time in the primitives, so a development build compiles them for a
+# quick build. The exceptions are on nearly every op's path. A wheel optimises them all.
 set(LOWERING_SOURCES ${CORE_SOURCES})
 list(FILTER LOWERING_SOURCES INCLUDE REGEX "/csrc/ops/")
 list(FILTER LOWERING_SOURCES EXCLUDE REGEX "/(arguments|arithmetic|context|matmul|pointwise|promotion)\\.cc$")
 list(REMOVE_ITEM CORE_SOURCES ${LOWERING_SOURCES})
 add_library(lowerings OBJECT ${LOWERING_SOURCES})
-target_compile_options(lowerings PRIVATE "$<$<CONFIG:Release>:-Og>")
+if(NOT SKBUILD OR SYSTOLIC_ALLOW_UNOPTIMISED)
+  target_compile_options(lowerings PRIVATE "$<$<CONFIG:Release>:-Og>")
+endif()
 
 add_library(systolic_core SHARED ${CORE_SOURCES} $<TARGET_OBJECTS:lowerings>)
 set_target_properties(systolic_core lowerings PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

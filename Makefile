@@ -149,11 +149,12 @@ bench-peers:
 wheel: $(VENV)/.group-wheel
 	python tools/build_wheel.py $(WHEEL_TORCH)
 
-# The cheap part of `make wheel`: it packs the objects that are already built.
+# The cheap part of `make wheel`: it packs the objects that are already built, of which the lowerings are not optimised.
 test-install: build $(VENV)/.group-demo
 	rm -rf build/test-install
-	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir build/test-install -C build-dir=$(BUILD) .
-	cmake --preset $(PRESET)
+	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir build/test-install -C build-dir=$(BUILD) \
+	  -C cmake.define.SYSTOLIC_ALLOW_UNOPTIMISED=ON .
+	cmake --preset $(PRESET) -DSYSTOLIC_ALLOW_UNOPTIMISED=OFF
 	tools/check_install.sh build/test-install/*.whl $(VENV)/lib/python*/site-packages
 
 # With PRESET=asan or PRESET=tsan. Python is not built with the sanitizer, so its library has to be loaded first.

@@ -1,5 +1,7 @@
 """What is built and shipped. `make test-install` checks a real wheel."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +59,16 @@ def test_an_unoptimised_wheel_is_refused(tmp_path):
     build = subprocess.run([*command, "-Ccmake.build-type=Debug"], capture_output=True, text=True, check=False)
     assert build.returncode != 0
     assert "SYSTOLIC_ALLOW_UNOPTIMISED=ON" in build.stdout + build.stderr
+
+
+@pytest.mark.parametrize(("options", "levels"), [([], {"-O2"}), (["-DSYSTOLIC_ALLOW_UNOPTIMISED=ON"], {"-O2", "-Og"})])
+def test_a_wheel_optimises_every_file_unless_it_reuses_a_development_build(tmp_path, options, levels):
+    tools = Path(sys.executable).parent
+    command = [tools / "cmake", "-S", ROOT, "-B", tmp_path, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}"]
+    wheel = ["-DSKBUILD=2", "-DSYSTOLIC_BUILD_GLUE=OFF", f"-DPython_EXECUTABLE={sys.executable}"]
+    subprocess.run([*command, *wheel, *options], capture_output=True, check=True)
+    files = json.loads((tmp_path / "compile_commands.json").read_text())
+    assert {re.findall(r" (-O\w)", file["command"])[-1] for file in files} == levels
 
 
 @pytest.mark.parametrize("jax_first", [True, False])
