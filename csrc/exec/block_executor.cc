@@ -2,24 +2,34 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+
+#include "exec/block_launch.h"
 
 namespace systolic::exec {
 namespace {
 
-// Fewer than the 32 launches that a PJRT client queues by default.
-constexpr size_t kQueuedWithPeers = 24;
-
 // The most that is allocated at once beyond the program's inputs. `types` are by slot, and those of one device's tiles.
-int64_t peak_bytes(const Blocks& blocks, const std::vector<Type>& types, size_t input_count) {
+int64_t peak_bytes(const Blocks& blocks, const std::vector<Type>& types, bool is_padded) {
   const blocks::Sequence& sequence = blocks.sequence;
   int64_t live = 0;
   int64_t peak = 0;
+  // By slot, and 0 for an input.
+  std::vector<int64_t> bytes(types.size());
   for (const blocks::Piece& piece : sequence.pieces) {
-    peak = std::max(peak, live + blocks.executables[piece.program]->working_bytes());
-    for (const size_t slot : piece.outputs) live += types[slot].bytes();
-    for (const Alias& alias : sequence.programs[piece.program]->aliases())
-      live -= types[piece.outputs[alias.output]].bytes();
-    for (const size_t slot : piece.released) live -= slot < input_count ? 0 : types[slot].bytes();
+    const Executable& block = *blocks.executables[piece.program];
+    peak = std::max(peak, live + block.working_bytes());
+    // A TPU pads arrays to its tiles. It reports only the outputs' total, so each is given its share of that.
+    int64_t unpadded = 0;
+    for (const size_t slot : piece.outputs) unpadded += types[slot].bytes();
+    const double growth =
+        is_padded && block.loaded && unpadded > 0
+            ? std::max(1.0, static_cast<double>(block.loaded->output_bytes()) / static_cast<double>(unpadded))
+            : 1;
+    for (const size_t slot : piece.outputs)
+      live += bytes[slot] = std::llround(static_cast<double>(types[slot].bytes()) * growth);
+    for (const Alias& alias : block.program->aliases()) live -= bytes[piece.outputs[alias.output]];
+    for (const size_t slot : piece.released) live -= bytes[slot];
   }
   return peak;
 }
@@ -31,10 +41,9 @@ Blocks BlockExecutor::side_by_side(blocks::Sequence sequence, const std::shared_
   std::vector<ExecutableCache::Request> requests;
   for (size_t i = 0; i < sequence.programs.size(); ++i) requests.push_back(cache_.request(key_of(i)));
   // Whoever waits for the whole program shows the progress, and can be interrupted.
-  for (const auto& request : requests) request.future.wait();
   Blocks blocks;
   for (size_t i = 0; i < requests.size(); ++i) {
-    blocks.executables.push_back(cache_.wait(key_of(i), requests[i].future));
+    blocks.executables.push_back(cache_.wait_within_compile(key_of(i), requests[i].future));
     if (requests[i].is_first) blocks.new_executables.push_back(blocks.executables.back());
   }
   blocks.sequence = std::move(sequence);
@@ -52,8 +61,7 @@ Blocks BlockExecutor::in_turn(blocks::Sequence sequence, const std::shared_ptr<c
     program->set_placement(std::move(placement));
     const ExecutableCache::Key key{program, options, inner()};
     const ExecutableCache::Request request = cache_.request(key);
-    request.future.wait();
-    const std::shared_ptr<const Executable> executable = cache_.wait(key, request.future);
+    const std::shared_ptr<const Executable> executable = cache_.wait_within_compile(key, request.future);
     if (request.is_first) blocks.new_executables.push_back(executable);
     piece.program = std::ranges::find(blocks.executables, executable) - blocks.executables.begin();
     if (piece.program == blocks.executables.size()) {
@@ -84,7 +92,7 @@ Executable BlockExecutor::compile(const std::shared_ptr<const Program>& program,
   } else {
     blocks = side_by_side(std::move(*sequence), shared_options);
   }
-  blocks.working_bytes = peak_bytes(blocks, types, program->input_count());
+  blocks.working_bytes = peak_bytes(blocks, types, /*is_padded=*/target().platform != Platform::cpu);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   return {program,           nullptr, "blocks", took.count(), std::make_shared<const Blocks>(std::move(blocks)),
           std::move(outputs)};
@@ -92,46 +100,19 @@ Executable BlockExecutor::compile(const std::shared_ptr<const Program>& program,
 
 pjrt::Launch BlockExecutor::launch(const Executable& executable, const pjrt::Device& device, Inputs inputs,
                                    std::span<const Type* const> output_types) {
-  if (!executable.blocks) return inner()->launch(executable, device, inputs, output_types);
-
-  const blocks::Sequence& sequence = executable.blocks->sequence;
-  std::vector<std::shared_ptr<pjrt::Buffer>> made(sequence.types.size());
-  for (const auto& [slot, bits] : sequence.scalars) made[slot] = upload(device, sequence.types[slot], &bits);
-  std::vector<bool> is_withheld(sequence.types.size());
-  for (const int64_t input : inputs.withheld) is_withheld[input] = true;
-
-  std::vector<std::shared_ptr<pjrt::Event>> events;
-  std::vector<const pjrt::Buffer*> buffers;
-  std::vector<int64_t> withheld;
-  std::vector<const Type*> types;
-  for (const blocks::Piece& piece : sequence.pieces) {
-    const Executable& block = *executable.blocks->executables[piece.program];
-    buffers.clear();
-    withheld.clear();
-    types.clear();
-    for (const size_t slot : piece.inputs)
-      buffers.push_back(slot < inputs.buffers.size() ? inputs.buffers[slot] : made[slot].get());
-    for (const Alias& alias : block.program->aliases()) {
-      if (is_withheld[piece.inputs[alias.input]]) withheld.push_back(alias.input);
-    }
-    for (const size_t slot : piece.outputs) types.push_back(&sequence.types[slot]);
-
-    pjrt::Launch launched = inner()->launch(block, device, {buffers, withheld}, types);
-    for (size_t i = 0; i < piece.outputs.size(); ++i) made[piece.outputs[i]] = std::move(launched.outputs[i]);
-    for (const size_t slot : piece.released) made[slot] = nullptr;
-    events.push_back(std::move(launched.done));
-    // Waiting inside the plugin for a peer that has died would never end.
-    if (inputs.before_waiting_for_peers && events.size() > kQueuedWithPeers) {
-      const auto& oldest = events[events.size() - 1 - kQueuedWithPeers];
-      if (!oldest->is_ready()) inputs.before_waiting_for_peers(oldest);
-      oldest->wait(/*is_interruptible=*/false);
-    }
+  pjrt::Launch launched = executable.blocks
+                              ? launch_blocks(*inner(), executable, device, inputs, last_launch_on(device))
+                              : inner()->launch(executable, device, inputs, output_types);
+  if (target().platform != Platform::cpu) {
+    const std::scoped_lock lock(mutex_);
+    last_launches_[&device] = launched.done;
   }
-  pjrt::Launch whole{{}, std::move(events.back())};
-  events.pop_back();
-  whole.done->include(events);
-  for (const size_t slot : sequence.outputs) whole.outputs.push_back(std::move(made[slot]));
-  return whole;
+  return launched;
+}
+
+std::shared_ptr<pjrt::Event> BlockExecutor::last_launch_on(const pjrt::Device& device) {
+  const std::scoped_lock lock(mutex_);
+  return last_launches_[&device].lock();
 }
 
 }  // namespace systolic::exec

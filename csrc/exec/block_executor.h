@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
+
 #include "exec/executable_cache.h"
 
 namespace systolic::exec {
 
-// Runs a program that repeats itself as a sequence of launches (passes/blocks/sequence.h). The pieces are compiled
+// Runs a program that repeats itself as a sequence of launches (exec/block_launch.h). The pieces are compiled
 // side by side and kept in the cache on their own, so later programs share them.
 class BlockExecutor : public ForwardingExecutor {
  public:
@@ -26,7 +28,12 @@ class BlockExecutor : public ForwardingExecutor {
   Blocks in_turn(blocks::Sequence sequence, const std::shared_ptr<const Options>& options,
                  const std::shared_ptr<const Mesh>& mesh, std::vector<Sharding>& slots);
 
+  // The last that was queued, while anything still waits for it. Null on the CPU plugin, which has no limit to check.
+  std::shared_ptr<pjrt::Event> last_launch_on(const pjrt::Device& device);
+
   ExecutableCache& cache_;
+  std::mutex mutex_;
+  std::map<const pjrt::Device*, std::weak_ptr<pjrt::Event>> last_launches_;
 };
 
 }  // namespace systolic::exec

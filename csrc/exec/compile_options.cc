@@ -24,7 +24,7 @@ pjrt::Options cpu_flags(const Program& program) {
       // On AMD processors it gives some products to XNNPACK, which packs an argument once for each address that it sees
       // (`capture_rhs` in XLA's thunk_emitter.cc). Weights that are updated in place would keep their old values.
       {"xla_cpu_use_xnnpack", false},
-      // It would drop barriers before it fuses. Those keep writes in place right (in_place_writes.cc).
+      // It would drop barriers before it fuses. Those keep writes in place right (in_place_writes.h).
       // A small loop would become one kernel, whose code generator knows no barrier.
       {"xla_disable_hlo_passes", text("cse_barrier_expander", has_loop(program) ? ",small-while-loop-hoisting" : "")},
       // The other scheduler needs less scratch memory, and its small programs are quicker.
@@ -53,7 +53,8 @@ pjrt::CompileOptions combined(const ModuleInterface& module, pjrt::Options ours,
 }  // namespace
 
 std::shared_ptr<const Program> tuned_for(const Program& program, Platform platform, const Options& options) {
-  return partitioning::pinned(tuning::tuned(program, options.lowers_for_tpu ? Platform::tpu : platform), platform);
+  const Platform forms = options.lowers_for_tpu ? Platform::tpu : platform;
+  return partitioning::pinned(tuning::tuned(program, forms, options.features), platform);
 }
 
 pjrt::CompileOptions compile_options(const Program& tuned, Platform platform, const pjrt::Options& flags) {

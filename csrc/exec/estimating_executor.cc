@@ -34,10 +34,10 @@ estimate::Estimate EstimatingExecutor::estimate(const Executable& executable, co
   // A dry run compiles nothing, and so has not split it.
   std::optional<blocks::Sequence> sequence;
   if (executable.blocks) sequence = executable.blocks->sequence;
-  if (!executable.blocks && !executable.loaded && shares_blocks_) sequence = blocks::split(program);
+  if (!executable.blocks && !executable.loaded && options_.shares_blocks) sequence = blocks::split(program);
   if (!sequence) sequence = estimate::single_launch(executable.program);
   std::vector<std::shared_ptr<const Program>> programs;
-  for (const auto& one : sequence->programs) programs.push_back(tuning::tuned(*one, Platform::tpu));
+  for (const auto& one : sequence->programs) programs.push_back(tuning::tuned(*one, Platform::tpu, options_.features));
 
   std::vector<estimate::Known> known(inputs.buffers.size());
   std::vector<std::vector<char>> bytes(known.size());

@@ -12,8 +12,8 @@ namespace systolic::exec {
 // first launch, since the masks and lengths that it is given then decide how long its loops are.
 class EstimatingExecutor final : public ForwardingExecutor {
  public:
-  EstimatingExecutor(std::shared_ptr<Executor> inner, bool shares_blocks)
-      : ForwardingExecutor(std::move(inner)), shares_blocks_(shares_blocks) {}
+  EstimatingExecutor(std::shared_ptr<Executor> inner, Options options)
+      : ForwardingExecutor(std::move(inner)), options_(std::move(options)) {}
 
   Target target() const override;
   bool launch_waits(const Executable&) const override { return true; }
@@ -26,7 +26,7 @@ class EstimatingExecutor final : public ForwardingExecutor {
  private:
   estimate::Estimate estimate(const Executable& executable, const Inputs& inputs);
 
-  const bool shares_blocks_;
+  const Options options_;
   mutable std::mutex mutex_;
   // By the program's hash.
   std::unordered_map<uint64_t, std::shared_ptr<const estimate::Estimate>> estimates_;

@@ -1,6 +1,7 @@
 // What compiles and runs programs: a plugin, a dry run, or a test's stand-in. Safe to use from any thread.
 #pragma once
 
+#include "base/features.h"
 #include "base/hash.h"
 #include "base/platform.h"
 #include "ir/program.h"
@@ -27,6 +28,7 @@ struct Options {
   bool lowers_for_tpu = false;
   // Whether a program that repeats itself is compiled as its distinct blocks.
   bool shares_blocks = true;
+  Features features = {};
   friend bool operator==(const Options&, const Options&) = default;
 };
 
@@ -74,6 +76,9 @@ struct Inputs {
   std::span<const int64_t> withheld;
   // Told of each launch with a collective that is waited for before launch() returns, to give it a deadline.
   std::function<void(const std::shared_ptr<pjrt::Event>&)> before_waiting_for_peers = nullptr;
+  // If a sequence of blocks fails part of the way through, this is given each of the program's outputs that has been
+  // written over its input by then, before launch() raises.
+  std::function<void(const Alias&, std::shared_ptr<pjrt::Buffer>)> on_stranded_output = nullptr;
 };
 
 class Executor {
@@ -81,7 +86,7 @@ class Executor {
   virtual ~Executor() = default;
 
   virtual Target target() const = 0;
-  // It can take minutes. An ExecutableCache calls it on a thread of its own.
+  // It can take minutes. An ExecutableCache calls it on a thread of its pool.
   virtual Executable compile(const std::shared_ptr<const Program>& program, const Options& options) = 0;
   // Whether launch() may wait before it returns. Otherwise it only queues the run.
   virtual bool launch_waits(const Executable& executable) const = 0;

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <chrono>
 #include <set>
 
@@ -10,6 +11,7 @@
 #include "ir/origin.h"
 #include "pjrt/cpu_imports.h"
 #include "pjrt/large_blocks.h"
+#include "pjrt/out_of_memory.h"
 #include "pjrt/plugin.h"
 #include "stablehlo/printer.h"
 
@@ -46,12 +48,13 @@ std::string identity_on_disk(const Program& program, const std::string& stablehl
 
 }  // namespace
 
-PjrtExecutor::PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services)
+PjrtExecutor::PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services,
+                           bool patches_cpu_plugin)
     : plugin_(std::make_unique<const pjrt::Plugin>(plugin_path)),
       client_(*plugin_, client_options),
       platform_(platform_named(client_.platform())),
       services_(services) {
-  if (platform_ != Platform::cpu) return;
+  if (platform_ != Platform::cpu || !patches_cpu_plugin) return;
   pjrt::manage_large_blocks(*plugin_);
   pjrt::hide_kernels_from_unwinder(*plugin_);
 }
@@ -114,8 +117,27 @@ pjrt::Launch PjrtExecutor::launch(const Executable& executable, const pjrt::Devi
   return launched;
 }
 
-std::shared_ptr<pjrt::Buffer> PjrtExecutor::copy(const pjrt::Buffer& buffer, const pjrt::Device& device) {
+std::shared_ptr<pjrt::Buffer> PjrtExecutor::upload(const pjrt::Device& device, const Type& type, const void* data) try {
+  return client_.upload(device, type, data);
+} catch (const Error& error) {
+  raise_for(device, error);
+}
+
+std::shared_ptr<pjrt::Buffer> PjrtExecutor::copy(const pjrt::Buffer& buffer, const pjrt::Device& device) try {
   return buffer.shards() != nullptr ? gathered(*this, buffer, device) : buffer.copy_to(device);
+} catch (const Error& error) {
+  raise_for(device, error);
+}
+
+void PjrtExecutor::download(const pjrt::Buffer& buffer, void* destination) try {
+  buffer.download(destination);
+} catch (const Error& error) {
+  raise_for(buffer.device(), error);
+}
+
+void PjrtExecutor::raise_for(const pjrt::Device& device, const Error& error) const {
+  const auto& all = client_.devices();
+  throw pjrt::with_device_named(error, std::ranges::find(all, device.raw, &pjrt::Device::raw) - all.begin());
 }
 
 // The CPU plugin allocates only after it has consumed the donated inputs, so its own failure would cost the weights.

@@ -18,7 +18,8 @@ class PjrtExecutor final : public Executor {
     ExecutableCache& executables;
   };
 
-  PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services);
+  PjrtExecutor(const std::string& plugin_path, const pjrt::Options& client_options, Services services,
+               bool patches_cpu_plugin);
   ~PjrtExecutor() override;
 
   Target target() const override { return {&client_, platform_}; }
@@ -28,14 +29,14 @@ class PjrtExecutor final : public Executor {
                       std::span<const Type* const> output_types) override;
   bool can_allocate(int64_t bytes) override;
   bool keeps(const Type&) const override { return true; }
-  std::shared_ptr<pjrt::Buffer> upload(const pjrt::Device& device, const Type& type, const void* data) override {
-    return client_.upload(device, type, data);
-  }
+  std::shared_ptr<pjrt::Buffer> upload(const pjrt::Device& device, const Type& type, const void* data) override;
   std::shared_ptr<pjrt::Buffer> copy(const pjrt::Buffer& buffer, const pjrt::Device& device) override;
-  void download(const pjrt::Buffer& buffer, void* destination) override { buffer.download(destination); }
+  void download(const pjrt::Buffer& buffer, void* destination) override;
 
  private:
   Executable load_or_compile(const std::shared_ptr<const Program>& program, const Options& options);
+  // Raises the error, and names the device if it lacks memory.
+  [[noreturn]] void raise_for(const pjrt::Device& device, const Error& error) const;
 
   std::unique_ptr<const pjrt::Plugin> plugin_;
   pjrt::Client client_;

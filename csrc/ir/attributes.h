@@ -29,6 +29,11 @@ struct Constraint {
   Sharding sharding;
 };
 
+// A mul from contractible_mul(). Any other has no attributes.
+struct Contractible {
+  bool is_contractible;
+};
+
 struct Compare {
   Comparison comparison;
   bool is_total_order;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/features.h"
 #include "ir/attributes.h"
 #include "ir/subnormals.h"
 
@@ -66,7 +67,7 @@ Value unary(Op op, const Value& x) {
   return make_node(op, x.type(), x);
 }
 
-Value binary(Op op, const Operand& a, const Operand& b);
+Value binary(Op op, const Operand& a, const Operand& b, Dims attributes = {});
 
 // A subnormal factor is applied in two steps. In any other role, the number acts as the smallest normal one.
 Value binary_with_subnormal(Op op, const Value& a, const Value& b) {
@@ -75,7 +76,7 @@ Value binary_with_subnormal(Op op, const Value& a, const Value& b) {
   return binary(op, binary(op, a, scaled_to_normal(b)), 1 / kSubnormalScale);
 }
 
-Value binary(Op op, const Operand& a, const Operand& b) {
+Value binary(Op op, const Operand& a, const Operand& b, Dims attributes) {
   const auto inputs = in_one_dtype(a, b);
   if (op != Op::next_after && std::ranges::any_of(inputs, is_subnormal_number)) [[unlikely]]
     return binary_with_subnormal(op, inputs[0], inputs[1]);
@@ -83,7 +84,7 @@ Value binary(Op op, const Operand& a, const Operand& b) {
   check_accepts(op, dtype);
   if (dtype == DType::pred && (op == Op::add || op == Op::maximum)) op = Op::bit_or;
   if (dtype == DType::pred && (op == Op::mul || op == Op::minimum)) op = Op::bit_and;
-  return make_node(op, {dtype, broadcast_shapes(a.shape(), b.shape())}, inputs);
+  return make_node(op, {dtype, broadcast_shapes(a.shape(), b.shape())}, inputs, std::move(attributes));
 }
 
 }  // namespace
@@ -113,10 +114,15 @@ SYSTOLIC_UNARY_OPS(SYSTOLIC_DEFINE)
 SYSTOLIC_BINARY_OPS(SYSTOLIC_DEFINE)
 #undef SYSTOLIC_DEFINE
 
+Value contractible_mul(const Operand& a, const Operand& b) {
+  return binary(Op::mul, a, b, pack(attributes::Contractible{true}));
+}
+
 // XLA's float32 approximation levels off three steps short of 1, which gelu's x * (1 + erf) magnifies without bound.
 Value erf(const Value& x) {
   constexpr double kWhereOneIsCloser = 3.8;
-  return x.dtype() == DType::f32 ? where(abs(x) > kWhereOneIsCloser, sign(x), rough_erf(x)) : rough_erf(x);
+  if (x.dtype() != DType::f32 || !recording_features().has(Feature::erf_limits)) return rough_erf(x);
+  return where(abs(x) > kWhereOneIsCloser, sign(x), rough_erf(x));
 }
 
 Value Value::to(DType target) const {

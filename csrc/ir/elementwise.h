@@ -19,6 +19,10 @@ Value erf(const Value& x);
 SYSTOLIC_BINARY_OPS(SYSTOLIC_DECLARE)
 #undef SYSTOLIC_DECLARE
 
+// A product that only one sum within the same op reads, and that XLA may therefore contract into a multiply-add, as the
+// CPU's kernels do. Any other product is rounded before it is added.
+Value contractible_mul(const Operand& a, const Operand& b);
+
 // These five take real numbers too.
 Value abs(const Value& x);
 Value real(const Value& x);

@@ -214,7 +214,10 @@ Executable::Executable(const Plugin& plugin, PJRT_LoadedExecutable* raw) : handl
   const Handle<PJRT_Executable> program = program_in(handle_);
   const auto stats =
       PJRT_CALL_IF_IMPLEMENTED(plugin, PJRT_Executable_GetCompiledMemoryStats, .executable = program.get());
-  if (stats) working_bytes_ = stats->temp_size_in_bytes + stats->output_size_in_bytes - stats->alias_size_in_bytes;
+  if (!stats) return;
+  working_bytes_ = stats->temp_size_in_bytes + stats->output_size_in_bytes - stats->alias_size_in_bytes;
+  output_bytes_ = stats->output_size_in_bytes;
+  code_bytes_ = stats->generated_code_size_in_bytes;
 }
 
 Launch Executable::launch(const Device& device, std::span<PJRT_Buffer* const> inputs, std::span<const int64_t> withheld,

@@ -120,6 +120,9 @@ class Executable {
 
   // What a run allocates beyond its inputs, or 0 if the plugin does not say.
   int64_t working_bytes() const { return working_bytes_; }
+  // The size of its outputs with the device's padding, and of its code on the device. Likewise 0 if unknown.
+  int64_t output_bytes() const { return output_bytes_; }
+  int64_t code_bytes() const { return code_bytes_; }
   // Returns once the run is queued. Inputs that the program aliases are consumed, unless they are `withheld`.
   Launch launch(const Device& device, std::span<PJRT_Buffer* const> inputs, std::span<const int64_t> withheld,
                 std::span<const Type* const> output_types) const;
@@ -137,6 +140,8 @@ class Executable {
  private:
   Handle<PJRT_LoadedExecutable> handle_;
   int64_t working_bytes_ = 0;
+  int64_t output_bytes_ = 0;
+  int64_t code_bytes_ = 0;
 };
 
 class Client {

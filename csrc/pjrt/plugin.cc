@@ -5,6 +5,8 @@
 
 #include <mutex>
 
+#include "pjrt/out_of_memory.h"
+
 namespace systolic::pjrt {
 namespace {
 
@@ -51,7 +53,7 @@ void Plugin::raise_if(PJRT_Error* error) const {
   // The CPU plugin passes a failed allocation on under another code.
   const bool lacks_memory =
       code == PJRT_Error_Code_RESOURCE_EXHAUSTED || copy.find("Out of memory") != std::string::npos;
-  throw Error(lacks_memory ? ErrorKind::out_of_memory : ErrorKind::runtime, copy);
+  throw lacks_memory ? lack_of_memory(copy) : Error(ErrorKind::runtime, copy);
 }
 
 PJRT_Error_Code Plugin::code_of(PJRT_Error* error) const {

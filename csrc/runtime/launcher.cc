@@ -5,6 +5,7 @@
 #include "base/waiting.h"
 #include "ir/attributes.h"
 #include "ir/structure.h"
+#include "pjrt/out_of_memory.h"
 #include "runtime/host_values.h"
 #include "runtime/live_tensors.h"
 #include "runtime/ranks.h"
@@ -250,14 +251,15 @@ class Launcher::Run {
     if (executable_->blocks) launcher_.sequence_ = sequence.get_future();
     const auto listener = runtime_.events.launch_listener.load();
     const auto began = listener ? std::chrono::system_clock::now() : std::chrono::system_clock::time_point();
-    pjrt::Launch launched = start();
-    if (listener && launched.done) (*listener)(*program_, device_.index(), began, *launched.done);
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i].is_computed()) continue;
+    const auto finish = [&](size_t i, std::shared_ptr<pjrt::Buffer> buffer) {
+      if (outputs[i].is_computed()) return;
       become_buffer(*outputs[i].node(),
-                    std::make_shared<const Array>(std::move(launched.outputs[i]), copies.empty() ? nullptr : copies[i],
+                    std::make_shared<const Array>(std::move(buffer), copies.empty() ? nullptr : copies[i],
                                                   taints.empty() ? nullptr : taints[i]));
-    }
+    };
+    pjrt::Launch launched = start(finish);
+    if (listener && launched.done) (*listener)(*program_, device_.index(), began, *launched.done);
+    for (size_t i = 0; i < outputs.size(); ++i) finish(i, std::move(launched.outputs[i]));
     const bool has_results = work_->check_results().defined() && !executor_->target().is_dry;
     outcome->begin(std::move(launched.done), has_results ? work_->check_results().node()->array->buffer : nullptr);
     launcher_.in_flight_.push_back(outcome);
@@ -270,12 +272,15 @@ class Launcher::Run {
     }
   }
 
-  pjrt::Launch start() {
+  // If it fails, `finish` is given each output that has already taken its input's memory.
+  pjrt::Launch start(const std::function<void(size_t, std::shared_ptr<pjrt::Buffer>)>& finish) {
     pjrt::Launch launched;
+    std::vector<std::pair<size_t, std::shared_ptr<pjrt::Buffer>>> stranded;
     const auto execute = [&] {
       exec::Inputs inputs{inputs_.buffers(), withheld_};
       const auto set_deadline = [&](const std::shared_ptr<pjrt::Event>& done) { set_peers_deadline(*program_, done); };
       if (program_->has_collective()) inputs.before_waiting_for_peers = set_deadline;
+      inputs.on_stranded_output = [&](const Alias& alias, auto buffer) { stranded.emplace_back(alias.output, buffer); };
       launched = executor_->launch(*executable_, device_.memory().device, inputs, types().outputs);
       if (program_->has_collective() && launched.done) set_deadline(launched.done);
     };
@@ -304,6 +309,7 @@ class Launcher::Run {
         if (array && array->buffer && array->buffer->is_consumed())
           value.node()->array = std::make_shared<const Array>(Array{.lost = cause});
       }
+      for (auto& [output, buffer] : stranded) finish(output, std::move(buffer));
       throw;
     }
   }
@@ -342,7 +348,9 @@ class Launcher::Run {
   std::optional<uint64_t> agreed_;
 };
 
-void Launcher::run(const Lock& lock, const Job& job) { Run(*this, lock, job).run(); }
+void Launcher::run(const Lock& lock, const Job& job) try { Run(*this, lock, job).run(); } catch (const Error& error) {
+  throw pjrt::with_device_named(error, device_.index());
+}
 
 void Launcher::wait_for_sequence(const Lock& lock) {
   while (sequence_.valid() && sequence_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)

@@ -17,7 +17,8 @@ void Runtime::start(const std::string& plugin_path, const pjrt::Options& client_
   const std::scoped_lock lock(mutex_);
   if (is_started_) return;
   real_executor_ = std::make_shared<exec::PjrtExecutor>(plugin_path, client_options,
-                                                        exec::PjrtExecutor::Services{cache, dump, counts, executables});
+                                                        exec::PjrtExecutor::Services{cache, dump, counts, executables},
+                                                        settings.patches_cpu_plugin);
   if (!checked_topologies_.empty())
     real_executor_ = std::make_shared<exec::CompileCheck>(real_executor_, checked_topologies_);
   real_executor_ = std::make_shared<exec::BlockExecutor>(real_executor_, executables);
@@ -80,7 +81,7 @@ void Runtime::set_dry_run(bool on) {
 std::shared_ptr<const exec::EstimatingExecutor> Runtime::start_estimating() {
   check_usable();
   const std::scoped_lock lock(mutex_);
-  const auto estimating = std::make_shared<exec::EstimatingExecutor>(executor(), options()->shares_blocks);
+  const auto estimating = std::make_shared<exec::EstimatingExecutor>(executor(), *options());
   executor_before_estimating_ = executor_.exchange(estimating);
   return estimating;
 }
@@ -111,6 +112,11 @@ void Runtime::set_lowers_for_tpu(bool on) {
 
 void Runtime::set_shares_blocks(bool on) {
   change_options([&](exec::Options& options) { options.shares_blocks = on; });
+}
+
+void Runtime::set_features(Features features) {
+  set_recording_features(features);
+  change_options([&](exec::Options& options) { options.features = features; });
 }
 
 void Runtime::change_options(const std::function<void(exec::Options&)>& change) {
@@ -149,6 +155,8 @@ std::shared_ptr<const exec::Executable> Runtime::executable_for(const exec::Exec
                                                                 const exec::ExecutableCache::Future& future) try {
   return executables.wait(key, future);
 } catch (const Error& error) {
+  if (error.kind() == ErrorKind::out_of_memory)
+    fail(error.kind(), std::string_view(error.what()).substr(0, kLongestRefusal));
   fail(error.kind(),
        "XLA could not compile a program (TORCH_TPU_DUMP=DIR saves it, and TORCH_TPU_LAUNCH_BLOCKING=1 finds the op): ",
        std::string_view(error.what()).substr(0, kLongestRefusal));

@@ -51,6 +51,7 @@ class Runtime {
   // Under a compile check, programs always take a TPU's forms.
   void set_lowers_for_tpu(bool on);
   void set_shares_blocks(bool on);
+  void set_features(Features features);
 
   struct Wanted {
     exec::ExecutableCache::Key key;

@@ -19,6 +19,8 @@ struct Settings {
   std::atomic<bool> check_indices = true;
   std::atomic<bool> forbid_fallback = false;
   std::atomic<bool> size_buckets = true;
+  // See pjrt/cpu_imports.h. It is read when the plugin is loaded.
+  std::atomic<bool> patches_cpu_plugin = true;
   // A rank has one device, but scripts written for CUDA call it by their LOCAL_RANK. That index then means device 0.
   std::atomic<int> local_rank = 0;
 };

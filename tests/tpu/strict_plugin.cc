@@ -9,6 +9,7 @@
 //   STRICT_INNER          the CPU plugin's path
 //   STRICT_BYTES          the memory
 //   STRICT_FAILURE        why no client can be made
+//   STRICT_REFUSE         "launch 5 2 words": after 5 more launches, the next 2 lack memory. Or compile, upload, copy
 //   STRICT_START_SECONDS  how long making one takes
 //   STRICT_PATIENCE       how many seconds a launch waits for the other devices
 //   STRICT_PLATFORM       what it calls itself. Ranks that are threads need "cpu", or they could not launch side by
@@ -28,6 +29,7 @@
 #include <mutex>
 #include <numeric>
 #include <set>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <utility>
@@ -130,6 +132,24 @@ int64_t setting(const char* name, int64_t usual) {
 
 int64_t limit() { return setting("STRICT_BYTES", int64_t{1} << 32); }
 
+// Before the call has done anything. Calls are counted from when the variable last changed.
+PJRT_Error* refusal(std::string_view call) {
+  LOCKED;
+  static auto& counted_for = *new std::string;
+  static int64_t count = 0;
+  const char* given = std::getenv("STRICT_REFUSE");
+  const std::string rule = given != nullptr ? given : "";
+  if (std::exchange(counted_for, rule) != rule) count = 0;
+  std::istringstream parts(rule);
+  std::string kind;
+  std::string message;
+  int64_t allowed = 0;
+  int64_t refused = 0;
+  std::getline(parts >> kind >> allowed >> refused >> std::ws, message, '\0');
+  if (kind != call || ++count <= allowed || count > allowed + refused) return nullptr;
+  return failure(PJRT_Error_Code_RESOURCE_EXHAUSTED, message);
+}
+
 void release(PJRT_Buffer* buffer) {
   LOCKED;
   in_use -= buffer_bytes[buffer];
@@ -168,6 +188,7 @@ std::vector<char> column_major(const std::vector<char>& rows, const Shape& shape
 }
 
 PJRT_Error* upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
+  if (PJRT_Error* error = refusal("upload")) return error;
   const auto* source = static_cast<const char*>(args->data);
   if (PJRT_Error* error = inner->PJRT_Client_BufferFromHostBuffer(args)) return error;
   await_inner(args->done_with_host_buffer);
@@ -228,6 +249,7 @@ PJRT_Error* wait_for_other_devices(PJRT_LoadedExecutable* executable, PJRT_Devic
 }
 
 PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  if (PJRT_Error* error = refusal("launch")) return error;
   if (PJRT_Error* error = wait_for_other_devices(args->executable, args->execute_device)) return error;
   if (PJRT_Error* error = inner->PJRT_LoadedExecutable_Execute(args)) return error;
   for (size_t i = 0; i < args->num_devices * args->num_args; ++i) {
@@ -263,6 +285,7 @@ void serve_buffers(PJRT_Api& api) {
     return nullptr;
   };
   api.PJRT_Buffer_CopyToDevice = [](PJRT_Buffer_CopyToDevice_Args* args) {
+    if (PJRT_Error* error = refusal("copy")) return error;
     PJRT_Error* error = inner->PJRT_Buffer_CopyToDevice(args);
     return error != nullptr ? error : claim({args->dst_buffer});
   };
@@ -286,6 +309,7 @@ bool is_tupled(std::string_view options) {
 }
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
+  if (PJRT_Error* error = refusal("compile")) return error;
   const std::string_view code(args->program->code, args->program->code_size);
   const std::string_view signature = code.substr(0, code.find(") -> ("));
   std::string options(args->compile_options, args->compile_options_size);

@@ -37,6 +37,10 @@ FORMULAS = {
     "a * a - b * b": lambda a, b: a * a - b * b,
     "a * 1e20 * 1e-20": lambda a, b: a * 1e20 * 1e-20,
     "1 - a + 1e-8": lambda a, b: (1 - a + 1e-8).log(),
+    "rsqrt(|a|) * rsqrt(|a|) / b": lambda a, b: a.abs().rsqrt() * a.abs().rsqrt() / b,
+    "sum(a * b, -a * b)": lambda a, b: (torch.stack([a, -a]) * b).sum(0),
+    "-(a * b).T + b": lambda a, b: -(a * 1e20).T + b,
+    "pad(a * a) - b": lambda a, b: F.pad((a * a)[1:], (0, 0, 1, 0)) - b,
     "a + big - big": lambda a, b: a + 1e9 - 1e9,
 }
 
@@ -64,6 +68,12 @@ def test_a_compiled_division_stays_a_division(divisor):
     assert torch.compile(divide, dynamic=False)(x.to("tpu")).cpu().equal(divide(x))
 
 
+def test_so_does_one_by_a_broadcast_tensor():
+    """Some commits of XLA multiply by the reciprocal there, if the divisor has no other reader."""
+    x = torch.arange(1.0, 2000)[:, None]
+    assert_matches_cpu(torch.div, x * torch.tensor([1, 3, 41]), x, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_product_has_one_value_for_all_its_readers(dtype):
     def run(x, same):
@@ -72,6 +82,34 @@ def test_a_product_has_one_value_for_all_its_readers(dtype):
 
     x = torch.randn(64, 33, dtype=dtype)
     assert_matches_cpu(run, x, x.clone(), rtol=0, atol=0)
+
+
+def test_a_multiply_add_within_one_op_has_one_value_too():
+    """Such a product may be contracted, but not if it is shared, or is computed once for a whole row."""
+
+    def run(x, y, z):
+        sums = [
+            x.add(y, alpha=0.37),
+            z.add(y, alpha=0.37),
+            x.lerp(z, 0.37),
+            x.addcmul(z, z),
+            x.sub(y[:, :1], alpha=0.37),
+        ]
+        least = [(one - one.amin(-1, keepdim=True)).amin(-1) for one in sums]
+        return sums, least, [one - sums[0] for one in sums]
+
+    for function in (run, torch.compile(run)):
+        sums, least, differences = function(*torch.randn(3, 64, 33).to("tpu"))
+        assert not any(one.any() for one in least)
+        for one, difference in zip(sums, differences, strict=True):
+            assert difference.cpu().equal(one.cpu() - sums[0].cpu())
+
+
+def test_a_sum_of_repeats_is_rounded_before_it_is_added_to():
+    def run(x):
+        return x.expand(64, 3).sum(1) - x[:, 0] * 3, (x * 0.37).expand(64, 3).amax(1) - x[:, 0] * 0.37
+
+    assert_matches_cpu(run, torch.randn(64, 1), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -1,5 +1,6 @@
 """A write gives the same result whatever else of its target went into the update."""
 
+import functools
 import warnings
 
 import pytest
@@ -84,6 +85,54 @@ def test_so_it_is_in_a_loop_on_the_device():
     state = torch.tensor(0), torch.arange(16.0), torch.arange(16)
     actual = torch.compile(run, fullgraph=True)(*(one.to("tpu") for one in state))
     assert actual.tolist() == body(*body(*body(*state)))[1].tolist()
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+def test_so_it_is_when_a_loop_has_its_target_under_another_name(turns):
+    """XLA inlines a loop of one turn, and merges parts of a state that are alike."""
+
+    def run(x):
+        front = x[:-1]
+
+        def body(turn, a, b, c):
+            a, shifted, c = a.clone(), b.clone(), c.clone()
+            a[1:], shifted[1:], c[1:] = b[:-1], b[:-1], front
+            return turn + 1, a, shifted, c
+
+        state = x.new_zeros((), dtype=torch.int32), x.clone(), x.clone(), x.clone()
+        if x.is_cpu:
+            return functools.reduce(lambda state, _: body(*state), range(turns), state)
+        return while_loop(lambda turn, *_: turn < turns, body, state)
+
+    def on_a_computed_target(x):
+        return run(x.cumsum(0))
+
+    x = torch.randint(9, (16, 4)).float()
+    actual = torch.compile(on_a_computed_target, fullgraph=True)(x.to("tpu"))
+    torch.testing.assert_close([one.cpu() for one in actual], list(on_a_computed_target(x)))
+
+
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_so_it_is_when_xla_moves_a_write_into_what_it_is_added_to(source):
+    def run(table, rows):
+        x, y = source(table * 2, rows), source(table * 3, rows).int()
+        shifted = torch.zeros_like(x)
+        shifted[1:] = x[:-1]
+        return x + shifted, y + torch.zeros_like(y).index_add(0, rows[1:], y[:-1])
+
+    assert_matches_cpu(run, torch.randint(9, (16, 4)).float(), torch.randperm(16))
+
+
+def test_an_update_may_read_the_elements_that_it_replaces():
+    def run(x, y):
+        x[3:9] = x[3:9] * y + 1
+        x[:, 1] += x[:, 1].exp2()
+        x[2:6] = x[2:6].T.clone()
+        x[5:11] -= x[5:11].amax(0)
+        x[1:] = x[:-1] @ y[:4]
+        return x
+
+    assert_matches_cpu(run, torch.randint(3, (16, 4)).float(), torch.randint(3, (6, 4)).float())
 
 
 def test_the_usual_top_p_filter():

@@ -4,6 +4,7 @@
 // A group wastes less than one tile, an empty one nothing. No matrix is gathered, and nothing is read on the host.
 #include <bit>
 
+#include "base/features.h"
 #include "ir/attributes.h"
 #include "ops/linalg/matmul.h"
 #include "ops/support/lowering.h"
@@ -23,6 +24,18 @@ struct Run {
   Value of(const Value& x) const { return dynamic_slice_axis(x, 0, start, is_own.size(0)); }
 };
 
+// With no loop on the device. Each group is one run, which is as long as all the rows.
+Values for_whole_groups(const Value& starts, const Value& ends, int64_t row_count, Values state,
+                        const std::function<Values(const Run&, const Values&)>& body) {
+  const Value rows = iota({row_count, 1}, 0);
+  for (int64_t group = 0; group < ends.numel(); ++group) {
+    const auto own = [&](const Value& bounds) { return slice_axis(bounds, 0, group, group + 1); };
+    const Value is_own = (own(starts) <= rows) & (rows < own(ends));
+    state = body({constant(group, DType::s32), constant(0, DType::s32), is_own, constant(true, DType::pred)}, state);
+  }
+  return state;
+}
+
 Values for_runs(const Value& ends, int64_t row_count, const Values& state,
                 const std::function<Values(const Run&, const Values&)>& body) {
   const Value starts = pad_axis(ends, 0, 0, 1, -1);
@@ -30,6 +43,7 @@ Values for_runs(const Value& ends, int64_t row_count, const Values& state,
           text("the groups' ends (offs, or the running sum of group_sizes) must not decrease and must lie between 0 "
                "and the number of rows, ",
                row_count));
+  if (!recording_features().has(Feature::expert_loops)) return for_whole_groups(starts, ends, row_count, state, body);
   // Half of the average group, so that a quarter of the work is wasted.
   const auto half = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(row_count / (2 * ends.numel()))));
   const int64_t height = std::min(row_count, std::clamp<int64_t>(half, 8, 512));

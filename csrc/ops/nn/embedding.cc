@@ -1,5 +1,6 @@
 #include "ops/nn/embedding.h"
 
+#include "base/features.h"
 #include "ops/reduce/reduction.h"
 #include "ops/reduce/vector_norm.h"
 #include "ops/support/lowering.h"
@@ -28,7 +29,10 @@ Value table_gradient(const Value& grads, const Value& indices, int64_t rows, int
         .to(dtype);
   };
   const int64_t count = indices.numel();
-  if (!is_narrow_float(dtype) || count == 0 || kLeastRowsPerIndex * count > rows) return totals(targets, rows);
+  if (!is_narrow_float(dtype) || count == 0 || kLeastRowsPerIndex * count > rows ||
+      !recording_features().has(Feature::embedding_bits)) {
+    return totals(targets, rows);
+  }
   // A float32 table would be most of the bytes moved. So each row is summed where its index first occurs.
   const Value order = iota(count).to(targets.dtype());
   const Value named = flatten(targets);

@@ -1,4 +1,5 @@
 // What cross-entropy needs of the logits x W^T + b, a tile of classes at a time, so that they are never all held.
+#include "base/features.h"
 #include "ops/support/tiles.h"
 
 namespace systolic::ops {
@@ -19,7 +20,8 @@ struct Logits {
   }
 
   Values for_each(const Values& state, const TileBody& body) const {
-    return for_tiles(weight.size(0), std::min(weight.size(0), kTileClasses), {}, state, body);
+    const int64_t most = recording_features().has(Feature::vocabulary_tiles) ? kTileClasses : weight.size(0);
+    return for_tiles(weight.size(0), std::min(weight.size(0), most), {}, state, body);
   }
   Value of(const Tile& classes) const {
     const Value product = contract(x, 1, classes.of(weight, 0), 1);

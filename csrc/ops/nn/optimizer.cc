@@ -75,11 +75,11 @@ void adam(const Targets& parameters, const Targets& grads, const Targets& means,
   for (size_t i = 0; i < parameters.size(); ++i) {
     Value x = widen(parameters[i].value());
     Value grad = step.gradient(i);
-    if (weight_decay != 0 && kind == Decay::through_gradient) grad = grad + decay * x;
+    if (weight_decay != 0 && kind == Decay::through_gradient) grad = grad + contractible_mul(decay, x);
     if (weight_decay != 0 && kind == Decay::decoupled) x = x * (1 - rate * decay);
     const Value old_mean = widen(means[i].value());
-    const Value mean = step.update(means[i], old_mean + share1 * (grad - old_mean));
-    Value power = step.update(squares[i], (1 - share2) * squares[i].value() + share2 * square(grad));
+    const Value mean = step.update(means[i], old_mean + contractible_mul(share1, grad - old_mean));
+    Value power = step.update(squares[i], (1 - share2) * squares[i].value() + contractible_mul(share2, square(grad)));
     if (amsgrad) power = step.update(largest_squares[i], maximum(largest_squares[i].value(), power));
     const Value count = step.setting(counts[i]);
     const Value step_size = rate / -expm1(count * log_beta1);

@@ -32,7 +32,7 @@ const Lowering safe_softmax_op{"_safe_softmax", safe_softmax};
 Value softmax_backward(const Value& grad, const Value& output, int64_t dim, DType input_dtype) {
   const Value g = widen(grad);
   const Value y = widen(output);
-  return (y * (g - sum(g * y, {dim}, keep_dims))).to(input_dtype);
+  return (y * (g - sum(contractible_mul(g, y), {dim}, keep_dims))).to(input_dtype);
 }
 const Lowering softmax_backward_op{"_softmax_backward_data", softmax_backward};
 
@@ -54,7 +54,7 @@ const Lowering masked_softmax_backward_op{"_masked_softmax_backward", masked_sof
 
 Value log_softmax_backward(const Value& grad, const Value& output, int64_t dim, DType input_dtype) {
   const Value g = widen(grad);
-  return (g - exp(widen(output)) * sum(g, {dim}, keep_dims)).to(input_dtype);
+  return (g - contractible_mul(exp(widen(output)), sum(g, {dim}, keep_dims))).to(input_dtype);
 }
 const Lowering log_softmax_backward_op{"_log_softmax_backward_data", log_softmax_backward};
 

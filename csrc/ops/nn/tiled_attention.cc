@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/features.h"
 #include "ops/nn/spatial.h"
 
 namespace systolic::ops {
@@ -79,7 +80,7 @@ Values TiledAttention::backward(const Scoring& scoring, const Value& output_grad
   const Value grad = grouped(output_grad).to(value_.dtype());
   const Value log_total = finite_peak(reshape(log_totals, rows_ + Dims{1}).to(wide_));
   // The sum over keys of weight * d(weight), which softmax's gradient needs, without a pass over the keys.
-  Value drift = sum(widen(grad) * grouped(output).to(wide_), {-1}, keep_dims);
+  Value drift = sum(contractible_mul(widen(grad), grouped(output).to(wide_)), {-1}, keep_dims);
   if (log_totals_grad.defined()) drift = drift - reshape(log_totals_grad, drift.shape()).to(wide_);
   Values totals{zeros_like(query_), zeros({wide_, key_.shape()}), zeros({wide_, value_.shape()})};
   for (const Type& type : scoring.other_gradients) totals.push_back(zeros({compute_type(type.dtype), type.shape}));
@@ -119,7 +120,7 @@ Value TiledAttention::contract(const Value& a, const Dims& a_axes, const Value& 
 
 Values TiledAttention::for_keys(const Scoring& scoring, const Tile& queries, const Values& state,
                                 const TileBody& body) const {
-  const bool may_skip = scoring.visible_keys && !sees_all_keys();
+  const bool may_skip = scoring.visible_keys && !sees_all_keys() && recording_features().has(Feature::tile_search);
   return for_tiles(key_.size(2), key_tile_, may_skip ? scoring.visible_keys(queries) : Value(), state, body);
 }
 

@@ -189,7 +189,7 @@ const Pointwise logit_backward_op{"logit_backward", logit_backward};
 Value silu(const Value& x) { return x / (1 + exp(-x)); }
 Value silu_backward(const Value& g, const Value& x) {
   const Value s = logistic(x);
-  return g * s * conj(1 + x * (1 - s));
+  return g * s * conj(1 + contractible_mul(x, 1 - s));
 }
 
 Value mish_gate(const Value& x) { return tanh(log1p(exp(x))); }

@@ -21,7 +21,9 @@ Value apply_scaled(Primitive primitive, const Operand& a, const Operand& b, cons
   // Unlike a factor, a term is rounded to a narrow float first, as on the CPU. So x + c - c is x where that fits.
   const auto term = [&](const Operand& x) { return is_floating(dtype) && x.is_number() ? Operand(x.to(dtype)) : x; };
   if (alpha.equals(1)) return arithmetic(primitive, term(a), term(b), dtype);
-  return primitive(wide_operand(a, dtype), scaled(wide_operand(b, dtype), alpha)).to(dtype);
+  const Value x = wide_operand(a, dtype);
+  const Value y = wide_operand(b, dtype);
+  return primitive(x, contractible_mul(checked_input(alpha, y.dtype()), y)).to(dtype);
 }
 
 Value add_scaled(const Operand& a, const Operand& b, const Number& alpha) { return apply_scaled(add, a, b, alpha); }
@@ -54,7 +56,9 @@ Value times(const Operand& a, const Operand& b) { return arithmetic(mul, a, b, r
 const Pointwise mul_op{"mul.Tensor mul.Scalar", times};
 
 Value addcmul(const Operand& x, const Operand& a, const Operand& b, const Number& value) {
-  const auto formula = [&](const Value& x, const Value& a, const Value& b) { return x + scaled(a, value) * b; };
+  const auto formula = [&](const Value& x, const Value& a, const Value& b) {
+    return x + contractible_mul(scaled(a, value), b);
+  };
   return computed_as(supported(result_type({x, a, b}), not_bool), formula, x, a, b);
 }
 const Pointwise addcmul_op{"addcmul", addcmul};
@@ -76,11 +80,11 @@ Value lerp(const Value& start, const Value& end, const Operand& weight) {
   const auto formula = [&](const Value& a, const Value& b) {
     if (weight.is_number() && weight.number().imag() == 0) {
       const double w = weight.number().real();
-      return std::abs(w) < 0.5 ? a + Number(w) * (b - a) : b + Number(w - 1) * (b - a);
+      return std::abs(w) < 0.5 ? a + contractible_mul(Number(w), b - a) : b + contractible_mul(Number(w - 1), b - a);
     }
     const Value w = wide_operand(weight, dtype);
     const Value near_start = abs(w) < 0.5;
-    return where(near_start, a, b) + where(near_start, w, w - 1) * (b - a);
+    return where(near_start, a, b) + contractible_mul(where(near_start, w, w - 1), b - a);
   };
   return computed_as(supported(dtype, is_inexact), formula, start, end);
 }

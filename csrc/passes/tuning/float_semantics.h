@@ -20,12 +20,16 @@
 // Wherever such a pair could form, this pass subtracts 0 from the operand. That changes no value, and the zero comes
 // from behind a barrier, so no compiler can take it out. Unlike a barrier on the operand itself, it still fuses. Adding
 // -0.0 would not do: XLA turns 0 + z into z, and a constant zero would change its sign.
+//
+// Two multiply-adds are left to XLA, since they change only last bits within one op: a sum of squares or exponentials,
+// whose terms cannot cancel, and a product that its lowering has marked (contractions.h).
 #pragma once
 
 #include "ir/program.h"
 
 namespace systolic::tuning {
 
+// The program must hold no calls.
 std::shared_ptr<const Program> with_exact_floats(const Program& program);
 
 }  // namespace systolic::tuning

@@ -10,8 +10,6 @@
 namespace systolic::tuning {
 
 Value one_hot_sum_as_pick(const Value& node);
-// Also for TPUs, whose compiler may share the fault.
-Value update_finished_before_write(const Value& node);
 
 // For the CPU plugin.
 Value product_of_wide_operands(const Value& node);

@@ -1,6 +1,7 @@
 #include "passes/tuning/tuning.h"
 
 #include "passes/tuning/float_semantics.h"
+#include "passes/tuning/in_place_writes.h"
 #include "passes/tuning/rules.h"
 #include "passes/tuning/shared_values.h"
 
@@ -22,7 +23,6 @@ std::vector<Rule> rules_for(Platform platform, bool is_on_mesh) {
       {pool_gradient_by_position, is_cpu},
       {random_bits_by_element, platform == Platform::tpu},
       {wide_extreme_by_words, platform == Platform::tpu && is_on_mesh},
-      {update_finished_before_write, true},
   };
   std::vector<Rule> rules;
   for (const auto& [rule, applies] : in_order) {
@@ -33,17 +33,24 @@ std::vector<Rule> rules_for(Platform platform, bool is_on_mesh) {
 
 }  // namespace
 
-std::shared_ptr<const Program> tuned(const Program& program, Platform platform) {
+std::shared_ptr<const Program> tuned(const Program& program, Platform platform, Features features) {
   const std::vector<Rule> rules = rules_for(platform, bool(program.placement()));
   const Rule all = [&](Value node) {
     for (const Rule& rule : rules) node = rule(node);
     return node;
   };
-  const auto exact = with_exact_floats(*rewrite(program, [&](Region) { return all; }));
+  std::shared_ptr<const Program> exact = rewrite(program, [&](Region) { return all; });
+  if (features.has(Feature::write_barriers)) exact = with_overlapping_updates_finished(exact);
+  if (features.has(Feature::float_guards)) exact = with_exact_floats(*exact);
   const auto result =
       std::make_shared<Program>(platform == Platform::cpu ? *with_shared_values_stored(*exact) : *exact);
   result->set_placement(program.placement());
   return result;
+}
+
+std::shared_ptr<const Program> tuned_for_export(const Program& program, Features features) {
+  const auto inlined = rewrite(program, [](Region) -> Rule { return std::identity{}; });
+  return features.has(Feature::float_guards) ? with_exact_floats(*inlined) : inlined;
 }
 
 int64_t longest_fusible_chain(const Program& program) {

@@ -4,12 +4,15 @@
 // or on the platform belongs here: in a lowering it would cost every op, and make one loop's programs differ in form.
 #pragma once
 
+#include "base/features.h"
 #include "base/platform.h"
 #include "ir/program.h"
 
 namespace systolic::tuning {
 
-std::shared_ptr<const Program> tuned(const Program& program, Platform platform);
+std::shared_ptr<const Program> tuned(const Program& program, Platform platform, Features features = {});
+// Only what holds for every platform, since any may load the result.
+std::shared_ptr<const Program> tuned_for_export(const Program& program, Features features);
 
 // The most elementwise ops on any path that passes no product or reduction.
 int64_t longest_fusible_chain(const Program& program);

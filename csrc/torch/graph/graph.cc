@@ -8,7 +8,7 @@
 #include "ir/replay.h"
 #include "ir/structure.h"
 #include "ops/random/random_stream.h"
-#include "passes/tuning/float_semantics.h"
+#include "passes/tuning/tuning.h"
 #include "runtime/events.h"
 #include "runtime/step_safety.h"
 #include "runtime/trace_scope.h"
@@ -381,8 +381,9 @@ ExportedFunction export_function(runtime::Device& tpu, const Tensors& arguments,
     write(exported.constants.back(), capture);
   }
   const std::vector<Node*> roots = nodes_of(outputs);
+  const Program program(Graph(roots, nodes_of(inputs)), roots);
   exported.stablehlo =
-      to_stablehlo(*tuning::with_exact_floats(Program(Graph(roots, nodes_of(inputs)), roots)), /*locations=*/false);
+      to_stablehlo(*tuning::tuned_for_export(program, the_runtime().options()->features), /*locations=*/false);
   return exported;
 }
 

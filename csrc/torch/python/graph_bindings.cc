@@ -82,7 +82,7 @@ class GraphTraces {
     // Negative, so that no tensor's description starts like one.
     enum Kind : int8_t { kNone = -1, kFloat = -2, kInteger = -3 };
     Signature words{tpu_of(device_).index(), static_cast<int64_t>(current_precision()),
-                    the_runtime().settings.check_indices ? 1 : 0,
+                    the_runtime().settings.check_indices ? 1 : 0, recording_features().bits(),
                     static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
     words.reserve(8 * arguments.size());
     for (const py::handle item : arguments) {

@@ -96,6 +96,10 @@ const Bindings switches{[](py::module_& module) {
   module.def("checks_indices", [] { return settings().check_indices.load(); });
   module.def("set_check_indices", [](bool on) { settings().check_indices = on; });
   module.def("set_shares_blocks", [](bool on) { the_runtime().set_shares_blocks(on); });
+  module.def("feature_names", &Features::names);
+  module.def("disable_features",
+             [](const std::vector<std::string>& names) { the_runtime().set_features(Features::without(names)); });
+  module.def("set_patches_cpu_plugin", [](bool on) { settings().patches_cpu_plugin = on; });
   module.def("uses_size_buckets", [] { return settings().size_buckets.load(); });
   module.def("set_size_buckets", [](bool on) { settings().size_buckets = on; });
   module.def("set_forbid_fallback", [](bool on) { settings().forbid_fallback = on; });
