@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch_systolic import _C
 from torch_systolic._compile import checkpointing
 from torch_systolic._compile.routine import attribute, is_subgraph
+from torch_systolic._runtime import modes
 
 aten = torch.ops.aten
 
@@ -75,6 +76,8 @@ def _factors(nodes: list[Node], can_trace: Callable[[Node], bool]) -> set[Node]:
     than all the rest of its step.
     """
     factors: set[Node] = set()
+    if not modes.is_enabled("device_corrections"):
+        return factors
     readers: set[Node] = set()
     for node in filter(_is_foreach, reversed(nodes)):
         values = _values([node, *node.all_input_nodes])

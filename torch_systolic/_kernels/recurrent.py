@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from torch_systolic._kernels import derivatives, packing
 from torch_systolic._kernels.composite import Kernel
+from torch_systolic._runtime import modes
 
 
 class _Recurrence(torch.autograd.Function):
@@ -102,6 +103,8 @@ def _layers(
     bidirectional: bool,
 ) -> Any:
     """`x` is [time, batch, features]. Gives the outputs, the last hidden values and an LSTM's last states."""
+    if not modes.is_enabled("recurrent_loops"):
+        return NotImplemented
     firsts = [first] if isinstance(first, Tensor) else list(first)
     directions = 1 + bidirectional
     tensors = [*firsts, *parameters]

@@ -9,12 +9,15 @@ from torch._higher_order_ops.scan import scan_op, scan_op_dense
 
 from torch_systolic import _C
 from torch_systolic._kernels import derivatives
+from torch_systolic._runtime import modes
 
 Step = Callable[..., Sequence[Tensor | None]]
 
 
 def traced(step: Step, carried: Sequence[Tensor], sequences: Sequence[Tensor], fixed: Sequence[Any]) -> list[Any]:
     """The loop as a part of the function that is being traced."""
+    if not modes.is_enabled("recurrent_loops"):
+        raise RuntimeError("the feature recurrent_loops is disabled, so a scan runs turn by turn")
     is_present: list[bool] = []
 
     def tensors_of(arguments: list[Tensor]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch_systolic import _C
 from torch_systolic._host import environment
@@ -38,6 +38,17 @@ _shared_blocks = Setting(True, lambda stack: _C.set_shares_blocks(stack[-1]))
 _size_buckets = Setting(True, lambda stack: _C.set_size_buckets(stack[-1]))
 
 
+def _disable_features(stack: list[frozenset[str]]) -> None:
+    names = frozenset[str]().union(*stack)
+    _C.disable_features(list(names))
+    _disabled_now[:] = [names]
+
+
+_disabled = Setting(frozenset[str](), _disable_features)
+# One item, so that another thread sees all of a change or none.
+_disabled_now = [frozenset[str]()]
+
+
 @functools.cache
 def apply_environment() -> None:
     """Once, and before the first call below, so that what the program asks for wins."""
@@ -46,6 +57,16 @@ def apply_environment() -> None:
     _index_checks.set(environment.flag("TORCH_TPU_CHECK_INDICES", default=True))
     _shared_blocks.set(environment.flag("TORCH_TPU_SHARED_BLOCKS", default=True))
     _size_buckets.set(environment.flag("TORCH_TPU_SIZE_BUCKETS", default=True))
+    _disabled.set(_known_features(environment.items("TORCH_TPU_DISABLE"), "TORCH_TPU_DISABLE"))
+    _C.set_patches_cpu_plugin(environment.flag("TORCH_TPU_PATCH_CPU_PLUGIN", default=True))
+
+
+def _known_features(names: Collection[str], source: str) -> frozenset[str]:
+    known = _C.feature_names()
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{source} names {name!r}, which is no feature; they are {', '.join(known)}")
+    return frozenset(names)
 
 
 def _number_of(member: enum.Enum, kind: type[enum.Enum]) -> int:
@@ -102,3 +123,17 @@ def size_buckets(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Turns the padding of changing sizes on or off, for the programs that run inside a `with` block."""
     apply_environment()
     return _size_buckets.block(enabled)
+
+
+def disabled(*features: str) -> contextlib.AbstractContextManager[None]:
+    """Turns off features that no TPU compiler has seen, for the ops that are recorded and run inside a `with` block.
+
+    `TORCH_TPU_DISABLE` does the same for a whole process. The page "Running on TPUs" lists the features.
+    """
+    apply_environment()
+    return _disabled.block(_known_features(features, "torch.tpu.disabled()"))
+
+
+def is_enabled(feature: str) -> bool:
+    apply_environment()
+    return feature not in _disabled_now[0]

@@ -41,6 +41,11 @@ def run(name: str) -> str:
     torch.manual_seed(0)
     tpu.reset_stats()
     actual = [result.detach().cpu() for result in function("tpu")]
+    return "; ".join([f"largest error {compare(actual, expected, tolerance):.1e}", *_remarks])
+
+
+def compare(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> float:
+    """Gives the largest error. Raises if that is too large, or if an op has run on the CPU since the last reset."""
     errors = [_error(ours, theirs.detach()) for ours, theirs in zip(actual, expected, strict=True)]
     for number, (error, result) in enumerate(zip(errors, expected, strict=True)):
         if not error <= tolerance:
@@ -49,7 +54,7 @@ def run(name: str) -> str:
             )
     if fallbacks := tpu.stats()["fallbacks"]:
         raise AssertionError(f"{', '.join(fallbacks)} ran on the CPU")
-    return "; ".join([f"largest error {max(errors):.1e}", *_remarks])
+    return max(errors)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

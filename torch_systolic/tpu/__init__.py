@@ -13,6 +13,7 @@ from torch_systolic._runtime.explain.report import Compilation, Report, explain
 from torch_systolic._runtime.modes import (
     EagerMode,
     Precision,
+    disabled,
     eager_mode,
     get_eager_mode,
     get_precision,
@@ -126,6 +127,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "disabled",
     "eager_mode",
     "empty_cache",
     "explain",
