@@ -162,9 +162,10 @@ Value OpenChecks::filter_write(const DeviceStorage& storage, const Value& conten
     return contents;
   // After a step may come the next batch or a checkpoint, copied into a tensor. But gradients that were accumulated
   // are cleared by the step that applies them.
-  const bool clears_gradient = is_fill(node) && !storage.is_weight() && before.node()->is_conditional_write &&
-                               before.op() == Op::select && !is_fill(kept_input(*before.node()));
-  const uint64_t step_start = steps_.current() != nullptr ? steps_.current()->id : kNever;
+  const cuts::TrainingStep* step = steps_.current();
+  const uint64_t step_start = step != nullptr ? step->id : kNever;
+  const bool clears_gradient = step != nullptr && step->accumulates && is_fill(node) && !storage.is_weight() &&
+                               before.node()->serial >= step_start;
   if (!is_fed && oldest_assertion_ == kNever && !clears_gradient &&
       is_copy_from_outside(contents, step_start, lasts_since))
     return contents;
@@ -235,6 +236,16 @@ std::vector<uint64_t> OpenChecks::take_failed_steps(bool keeps_conditions) {
     if (outcome->check_failure(bit) && (failed.empty() || failed.back() != one.step)) failed.push_back(one.step);
     return true;
   });
+  // One failure often leads to more, as a NaN does. A step raises only once.
+  std::erase_if(doubts_, [&](const Doubt& one) {
+    if (std::ranges::count(failed, one.step) == 0) return false;
+    if (one.check->result) one.check->result->front().outcome->tell_this_thread();
+    return true;
+  });
+  if (steps_.current() != nullptr && std::ranges::count(failed, steps_.current()->id) > 0) {
+    for (const Unlaunched& one : std::exchange(unlaunched_, {})) one.check->recorder.reset();
+    oldest_assertion_ = kNever;
+  }
   const auto is_decided = [&](uint64_t step) {
     return std::ranges::count(failed, step) > 0 ||
            (!keeps_conditions && !std::ranges::count(doubts_, step, &Doubt::step));

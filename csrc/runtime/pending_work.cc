@@ -47,10 +47,16 @@ void PendingWork::begin_op(const Lock& lock, const Operation& op) {
     detector_.window().has_checks = !checks_.empty();
     const std::optional<cuts::Cut> cut = cuts::decide(detector_.window(), Trigger::op_begins, device_.runtime().limits);
     if (!cut) break;
+    // An earlier step's error waits until this one has ended, so that it interrupts no update.
+    const cuts::TrainingStep* step = detector_.steps().current();
+    const bool is_in_step = step != nullptr && step->pending && step->backward_start != cuts::kNever;
     run(lock, *cut, {});
-    raise_failure();
+    if (!is_in_step) raise_failure();
   }
-  if (detector_.steps().begins_step(op.kind)) safety_->end_step(storages_);
+  if (detector_.steps().begins_step(op.kind)) {
+    raise_failure();
+    safety_->end_step(storages_);
+  }
   for (const Use& use : op.uses) adopt(*use.storage);
   detector_.add_op(storages_.size(), op.weight, next_serial());
   for (const Use& use : safety_->has_open_checks() ? op.uses : std::span<const Use>()) {
@@ -81,6 +87,7 @@ void PendingWork::follow_other_threads(const Lock& lock, std::span<const Use> us
 
 void PendingWork::add_checks(const Checks& checks, bool is_assertion) {
   TraceScope* scope = TraceScope::current();
+  if (scope == nullptr && !checks.empty()) safety_->keep_assigned_state(storages_);
   for (const auto& one : checks) {
     one->recorded = detector_.window().now;
     one->recorder = weak_from_this();
@@ -96,7 +103,6 @@ void PendingWork::end_backward(const Lock& lock) {
   mark_end_of_backward();
   if (has_collectives_ || !safety_->should_run_early(storages_)) return;
   report(lock, Trigger::risky_step);
-  raise_failure();
 }
 
 void PendingWork::end_replay(const Lock& lock, Trigger trigger) {
@@ -119,7 +125,9 @@ void PendingWork::settle_earlier_steps(const Lock& lock) {
   lock.while_released([&] {
     for (const Taint& one : earlier) one.outcome->settle();
   });
-  safety_->report_verdicts(!storages_.empty());
+  // The current step may have run in part. It must not go on once its own failure has been reported.
+  if (safety_->checks.has_step_failed()) raise_failure();
+  safety_->report_verdicts(storages_);
 }
 
 void PendingWork::note_upload(const Lock& lock, int64_t bytes) {
@@ -146,6 +154,7 @@ void PendingWork::list(DeviceStorage& storage) {
   storage.written_ = detector_.window().now;
   if (storage.work_ != nullptr) return;
   storage.work_ = this;
+  storage.first_written_ = storage.written_;
   storage.pending_index_ = storages_.size();
   storages_.push_back(&storage);
 }
@@ -199,7 +208,7 @@ void PendingWork::run(const Lock& lock, const cuts::Cut& cut, const Value& wante
     // After Ctrl-C too, so that a later read does not wait for all of it again.
     set_aside();
     safety_->end_launch();
-    if (thread_id_ == this_thread_id()) safety_->report_verdicts(/*has_pending_work=*/false);
+    if (thread_id_ == this_thread_id()) safety_->report_verdicts(storages_);
     throw;
   }
   for (const cuts::TrainingStep& step : steps) {
@@ -222,7 +231,8 @@ void PendingWork::launch(const Lock& lock, cuts::Reason reason, OpRange ops, con
 Batch PendingWork::collect(OpRange ops, const Value& wanted) {
   Batch batch;
   for (DeviceStorage* storage : storages_) {
-    if (!storage->is_pending() || !ops.contains(storage->written_)) continue;
+    const bool was_rewritten = ops.contains(storage->first_written_) && storage->written_ <= ops.last_rewrite;
+    if (!storage->is_pending() || !(ops.contains(storage->written_) || was_rewritten)) continue;
     batch.roots.push_back(storage->contents());
     batch.storages.push_back(storage);
   }
@@ -248,7 +258,8 @@ bool PendingWork::has_work_outside(OpRange ops, const Value& wanted) {
 void PendingWork::recover_steps(const Lock& lock, const Error& error, const cuts::Cut& cut, const Value& wanted,
                                 std::span<const cuts::TrainingStep> steps) {
   for (; !steps.empty() && steps.front().first_op <= cut.last; steps = steps.subspan(1)) {
-    const OpRange ops{steps.front().pending->start.op, std::min(steps.front().last_op, cut.last)};
+    const OpRange ops{steps.front().pending->start.op, std::min(steps.front().last_op, cut.last),
+                      steps.size() > 1 ? steps[1].first_op - 1 : cut.last};
     try {
       if (!has_work_outside(ops, wanted)) throw error;
       launch(lock, cuts::Reason::retry, ops, {});
@@ -277,11 +288,18 @@ void PendingWork::recover(const Lock& lock, const Error& error, const Value& wan
     if (!tries_alone) throw error;
     device_.launcher().run(lock, {[&] { return Batch{{wanted}}; }, cuts::Reason::retry, *this});
   } catch (const Error& last) {
+    // Nothing says which op the compiler refused, and it may be none that the updates of state need.
+    if (tries_alone && last.kind() != ErrorKind::out_of_memory) try_alone(lock, safety_->updates_among(storages_));
     safety_->roll_back(storages_, last.kind(), {}, tries_alone ? wanted : Value());
     throw;
   }
   safety_->checks.drop_unlaunched(/*with_step=*/false);
   set_aside();
+}
+
+void PendingWork::try_alone(const Lock& lock, const Values& roots) try {
+  device_.launcher().run(lock, {[&] { return Batch{roots}; }, cuts::Reason::retry, *this});
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller raises the first error.
 }
 
 void PendingWork::drop_finished() {
@@ -331,7 +349,7 @@ std::optional<Error> PendingWork::take_failure(bool unless_told_elsewhere) {
       first = std::move(error);
     return true;
   });
-  if (thread_id_ == this_thread_id()) safety_->report_verdicts(!storages_.empty());
+  if (thread_id_ == this_thread_id()) safety_->report_verdicts(storages_);
   return first;
 }
 

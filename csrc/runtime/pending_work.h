@@ -82,6 +82,8 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   struct OpRange {
     cuts::OpIndex first;
     cuts::OpIndex last;
+    // A storage that they wrote may have been written again up to this op, as clipping does to gradients.
+    cuts::OpIndex last_rewrite = 0;
     bool contains(cuts::OpIndex op) const { return first <= op && op <= last; }
   };
 
@@ -100,6 +102,7 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   void recover_steps(const Lock& lock, const Error& error, const cuts::Cut& cut, const Value& wanted,
                      std::span<const cuts::TrainingStep> steps);
   void recover(const Lock& lock, const Error& error, const Value& wanted);
+  void try_alone(const Lock& lock, const Values& roots);
   void drop_finished();
   void set_aside();
 

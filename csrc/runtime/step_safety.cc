@@ -32,9 +32,9 @@ Value StepSafety::filter_write(const DeviceStorage& storage, Value contents) {
 void StepSafety::note_freed(const DeviceStorage& storage) {
   const Node& last = *storage.contents().node();
   const cuts::TrainingStep* step = steps().current();
-  // An evaluation after the step's updates were launched is no part of it.
-  const bool is_in_step =
-      step != nullptr && (step->pending || !step->has_updated_weights) && step->backward_end != cuts::kNever;
+  // Once its updates have been launched and its checks have passed, a step is over.
+  const bool is_in_step = step != nullptr && step->backward_end != cuts::kNever &&
+                          (step->pending || !step->has_updated_weights || checks.carried().defined());
   const bool is_state = is_in_step ? storage.birth() <= step->id : storage.birth() <= window_serial_ || is_fill(last);
   if (!is_state || steps().is_backward_running()) return;
   FreedState& freed = freed_.emplace_back(storage.past().versions, next_serial(), is_in_step ? step->backward_end : 0);
@@ -87,6 +87,15 @@ void StepSafety::note_launched(const cuts::TrainingStep& step, int64_t working_b
   sizes_.note_launch(*step.pending, working_bytes);
 }
 
+Values StepSafety::updates_among(std::span<DeviceStorage* const> storages) const {
+  Values updates;
+  for (const DeviceStorage* storage : storages) {
+    if (storage->is_pending() && storage->past().backup.defined()) updates.push_back(storage->contents());
+  }
+  for (const Assignment& one : find_assignments(storages, freed_)) updates.push_back(one.successor->contents());
+  return updates;
+}
+
 void StepSafety::roll_back(std::span<DeviceStorage* const> storages, ErrorKind kind,
                            std::span<const cuts::TrainingStep> failed, const Value& narrowed_to) {
   runtime::roll_back(storages, freed_, {kind, failed.empty() ? nullptr : &failed.front(), narrowed_to});
@@ -96,8 +105,9 @@ void StepSafety::roll_back(std::span<DeviceStorage* const> storages, ErrorKind k
   steps().abandon();
 }
 
-void StepSafety::report_verdicts(bool has_pending_work) {
+void StepSafety::report_verdicts(std::span<DeviceStorage* const> storages) {
   if (checks.is_empty() && failed_steps_.empty() && !is_watched_) return;
+  keep_assigned_state(storages);
   std::vector<uint64_t> failed = checks.take_failed_steps(has_peers_);
   if (!failed.empty() && steps().current() != nullptr && failed.back() == steps().current()->id) steps().abandon();
   failed.insert(failed.end(), failed_steps_.begin(), failed_steps_.end());
@@ -105,7 +115,7 @@ void StepSafety::report_verdicts(bool has_pending_work) {
   if (!is_watched_) return;
   const Events& events = device_.runtime().events;
   for (const uint64_t step : failed | std::views::reverse) events.report(StepFailed{step});
-  if (has_pending_work || !checks.is_empty()) return;
+  if (!storages.empty() || !checks.is_empty()) return;
   is_watched_ = false;
   events.report(StepsSettled{});
 }

@@ -25,6 +25,8 @@ class StepSafety {
   // What the storage should hold when `contents` are written to it.
   Value filter_write(const DeviceStorage& storage, Value contents);
   void note_freed(const DeviceStorage& storage);
+  // Makes the state that has been assigned so far conditional on the checks so far.
+  void keep_assigned_state(std::span<DeviceStorage* const> storages);
   // An op has collectives. Ranks must build equal programs, whichever of them has read its results.
   void note_collective() { has_peers_ = true; }
 
@@ -36,17 +38,18 @@ class StepSafety {
   void end_launch();
   void note_launched(const cuts::TrainingStep& step, int64_t working_bytes);
 
+  // The pending contents of the tensors that had computed ones before, or that were assigned in the place of such.
+  Values updates_among(std::span<DeviceStorage* const> storages) const;
   // Undoes work that could not run. `steps` are the one that failed and those after it, if any.
   void roll_back(std::span<DeviceStorage* const> storages, ErrorKind kind, std::span<const cuts::TrainingStep> steps,
                  const Value& narrowed_to = {});
   // Reports the steps that are now known to have failed or passed. Call it on the work's own thread.
-  void report_verdicts(bool has_pending_work);
+  void report_verdicts(std::span<DeviceStorage* const> storages);
 
   OpenChecks checks;
 
  private:
   cuts::StepTracker& steps() const { return detector_.steps(); }
-  void keep_assigned_state(std::span<DeviceStorage* const> storages);
   // Storages that were born before this serial are state, and no temporaries of the work that is pending.
   uint64_t lasts_since() const;
 

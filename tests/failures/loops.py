@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
+from torch.utils._pytree import tree_map_only
 
 WIDTH = 4
 # One matrix of so many rows and columns takes 3.4 GiB.
@@ -35,7 +36,7 @@ SCHEDULERS = {
         optimizer, [schedules.LinearLR(optimizer, 0.2, total_iters=2), schedules.CosineAnnealingLR(optimizer, 6)], [2]
     ),
 }
-AVERAGES = (None, "in place", "assigned", "module", "constraint")
+AVERAGES = (None, "in place", "assigned", "constraint", "module")
 MISHAPS = ("memory", "refusal", "index", "probability", "assertion")
 PLACES = ("forward", "loss", "backward", "evaluation")
 
@@ -69,12 +70,12 @@ def random_recipe(seed):
         seed,
         draw.choice(list(OPTIMIZERS)),
         draw.choice(list(SCHEDULERS)),
-        # A scaler reads, and so does an evaluation.
+        # A scaler reads, and so do an evaluation and an AveragedModel.
         has_scaler=reads and draw.random() < 0.3,
         accumulates=draw.random() < 0.3,
         clips=draw.random() < 0.3,
         keeps_gradients=draw.random() < 0.2,
-        average=draw.choice(AVERAGES),
+        average=draw.choice(AVERAGES if reads else AVERAGES[:-1]),
         evaluates=reads and draw.random() < 0.3,
         reads=reads,
         batches=draw.randint(4, 7),
@@ -136,7 +137,7 @@ class Loop:
                 if self.recipe.evaluates:
                     with self._counting_errors():
                         self._evaluate(batch, mishaps)
-        if self.device != "cpu" and not self.recipe.reads:
+        for _ in self.recipe.failures if self.device != "cpu" and not self.recipe.reads else ():
             with self._counting_errors():
                 torch.tpu.synchronize()
         return self._state()
@@ -211,15 +212,16 @@ class Loop:
             "scale": self.scaler.get_scale(),
             "averages": self.averaged.state_dict() if self.averaged else self.averages,
             "scores": self.scores,
-            "errors": self.errors,
+            # With no read, the errors of two batches may be known at once, and then raise as one.
+            "errors": self.errors if self.recipe.reads else min(self.errors, 1),
         }
 
 
 def check(recipe):
     """Call it in a process of its own, whose memory it limits."""
     expected = Loop(recipe, "cpu").run()
-    assert expected["errors"] == len(recipe.failures)
+    assert expected["errors"] == (len(recipe.failures) if recipe.reads else 1)
     torch.tpu.synchronize()
     limit_memory()
     actual = Loop(recipe, "tpu").run()
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_device=False)
+    torch.testing.assert_close(tree_map_only(torch.Tensor, torch.Tensor.cpu, actual), expected, rtol=1e-4, atol=1e-5)
