@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-TORCH := $(shell sed -n 's/^requires = .*"\(torch==[0-9.]*\)".*/\1/p' pyproject.toml)+cpu
+# Another release of PyTorch than the pinned one, such as 2.11.0. It takes a fresh clone, or no .venv and no build.
+TORCH_VERSION ?=
+TORCH := torch==$(or $(TORCH_VERSION),$(shell sed -n 's/^requires = .*"torch==\([0-9.]*\)".*/\1/p' pyproject.toml))+cpu
 LIBTPU := $(shell sed -n 's/^tpu = \["\(.*\)"\]/\1/p' pyproject.toml)
 # release, debug, asan or tsan.
 PRESET ?= release
@@ -11,6 +13,8 @@ BUILD := build/$(PRESET)
 LIBRARIES := torch_systolic/*.so torch_systolic/_glue
 # One release of each series that the wheel supports.
 WHEEL_TORCH ?= 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
+# What `test-newest` upgrades: the libraries that are patched, then those that would hold them back.
+NEWEST ?= accelerate lightning pytorch-lightning safetensors sentence-transformers torchao transformers diffusers peft trl
 JOBS ?= $(shell nproc)
 
 export PATH := $(BIN):$(PATH)
@@ -22,7 +26,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test test-long lint format models ecosystem distributed conformance fuzz fuzz-mesh failures xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test test-long test-newest lint format models ecosystem distributed conformance fuzz fuzz-mesh failures xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -54,6 +58,10 @@ $(BUILD)/build.ninja: | $(VENV)/.group-build
 
 # All presets link into the checkout, where Ninja would take another's libraries for its own.
 build: $(VENV)/.package $(BUILD)/build.ninja
+ifdef TORCH_VERSION
+	@test -d $(VENV)/lib/python*/site-packages/torch-$(TORCH_VERSION)+cpu.dist-info || { \
+	  echo "$(VENV) holds another PyTorch than $(TORCH_VERSION). Remove it and run 'make clean', or use a fresh clone." >&2; exit 1; }
+endif
 	@grep -qsx $(PRESET) build/linked || { rm -rf $(LIBRARIES); echo $(PRESET) > build/linked; }
 	cmake --build $(BUILD) --parallel $(JOBS)
 
@@ -84,6 +92,14 @@ test: build-tests
 
 test-long: build-tests
 	pytest -m "long and not libtpu" --numprocesses $(JOBS) --dist worksteal
+
+# Without their stamps, the next target installs the pinned releases again.
+test-newest: build $(VENV)/.group-test
+	rm -f $(VENV)/.group-examples $(VENV)/.group-lint $(VENV)/.group-test
+	$(PIP) install --upgrade $(NEWEST) "$(TORCH)"
+	python -m pip freeze | grep -i $(NEWEST:%=-e ^%==)
+	pytest -m "not libtpu" tests/patches tests/ops/test_large_model_ops.py
+	python -m tests.ecosystem --no-docs
 
 models: build $(VENV)/.group-test
 	@# timm requires torchvision, which does not load beside a CPU build of PyTorch.

@@ -8,10 +8,13 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_systolic import _C
+
+needs_linear_cross_entropy = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 added the function")
 
 
 def _leaf_on(device, tensor, grad):

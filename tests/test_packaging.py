@@ -28,6 +28,13 @@ def test_the_package_requires_the_versions_that_it_was_built_for(versions, expec
     assert requirement(versions) == expected
 
 
+def test_every_series_of_the_wheel_is_tested_by_a_workflow():
+    in_wheel = re.search(r"^WHEEL_TORCH \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    scheduled = re.findall(r"torch: ([\d.]+)", (ROOT / ".github/workflows/scheduled.yml").read_text())
+    pinned = re.findall(r'"torch==([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    assert sorted(scheduled + pinned) == sorted(in_wheel)
+
+
 def exported(library):
     listing = subprocess.run(["nm", "--dynamic", "--defined-only", library], capture_output=True, text=True, check=True)
     return [line.split()[-1] for line in listing.stdout.splitlines()]

@@ -27,6 +27,7 @@ def main():
     parser.add_argument(
         "jobs", nargs="*", help=f"of {', '.join(JOBS)}; with none, all run and {PAGE.name} is rewritten"
     )
+    parser.add_argument("--no-docs", action="store_true", help=f"leave {PAGE.name} as it is")
     args = parser.parse_args()
     if unknown := [name for name in args.jobs if name not in JOBS]:
         parser.error(f"there is no job {unknown[0]!r}; choose from {', '.join(JOBS)}")
@@ -43,7 +44,7 @@ def main():
         print(table(rows))
     if failed:
         sys.exit(f"these jobs failed: {', '.join(failed)}")
-    if not args.jobs:
+    if not (args.jobs or args.no_docs):
         page = PAGE.read_text()
         PAGE.write_text(f"{page.partition(START)[0]}{START}\n{table(rows)}\n{END}{page.partition(END)[2]}")
 

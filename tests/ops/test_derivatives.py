@@ -17,6 +17,7 @@ from torch.nn.attention import varlen
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.utils import rnn
 
+from tests.support import needs_linear_cross_entropy
 from torch_systolic._kernels import splash  # noqa: F401  (it defines ops)
 from torch_systolic.tpu import spmd  # noqa: F401  (so does this)
 
@@ -269,12 +270,15 @@ class Case(NamedTuple):
     refused: Container[str] = ()
     # Those that the default suite has time for.
     quick: Container[str] = ()
+    marks: tuple = ()
 
 
 BATCHED = {"batched_gradient"}
 TRANSFORMS = FUNC_REVERSE | FUNC_FORWARD
 CASES = {
-    "linear_cross_entropy": Case(linear_cross_entropy, quick={"penalty", "dual_gradient"}),
+    "linear_cross_entropy": Case(
+        linear_cross_entropy, quick={"penalty", "dual_gradient"}, marks=(needs_linear_cross_entropy,)
+    ),
     "ragged_dot": Case(ragged_dot, quick={"jvp_of_jvp", "grad"}),
     "ragged_dot_weight_grad": Case(ragged_dot_weight_grad),
     "barrier": Case(barrier, BATCHED, {"dual", "hessian"}),
@@ -307,13 +311,13 @@ def _world_of_one():
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        pytest.param(name, way, marks=() if way in case.quick else pytest.mark.long)
+        pytest.param(name, way, marks=[*case.marks, *[pytest.mark.long] * (way not in case.quick)])
         for name, case in CASES.items()
         for way in WAYS
     ],
 )
 def test_it_is_right_or_raises(name, way, request):
-    function, refused, _ = CASES[name]
+    function, refused, *_ = CASES[name]
     torch._dynamo.reset()
     # Inside a transform these could not be made.
     frozen_layer("cpu"), frozen_layer("tpu")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import assert_matches_cpu, counted, dumped_programs
+from tests.support import assert_matches_cpu, counted, dumped_programs, needs_linear_cross_entropy
 
 ops = torch.tpu.ops
 
@@ -78,6 +78,7 @@ def test_a_barrier_passes_values_and_gradients():
     ],
 )
 @pytest.mark.parametrize("is_compiled", [False, True])
+@needs_linear_cross_entropy
 def test_linear_cross_entropy_matches_the_cpu(options, is_compiled):
     def loss(x, matrix, bias, weight, target):
         function = torch.compile(F.linear_cross_entropy) if is_compiled and x.is_tpu else F.linear_cross_entropy
@@ -90,6 +91,7 @@ def test_linear_cross_entropy_matches_the_cpu(options, is_compiled):
     assert not any("6x5000x" in program for program in programs)
 
 
+@needs_linear_cross_entropy
 def test_linear_cross_entropy_accumulates_bfloat16_in_float32_and_checks_targets():
     x, matrix, target = torch.randn(64, 32).bfloat16(), torch.randn(3000, 32).bfloat16(), torch.randint(3000, (64,))
 

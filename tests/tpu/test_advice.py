@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from tests.support import needs_linear_cross_entropy
 from torch_systolic.plan import plan
 
 
@@ -108,7 +109,12 @@ def test_the_peak_is_split_by_role_and_by_line(compiles):
         ("bfloat16", Job(), {"dtype": torch.bfloat16}),
         ("checkpointing", Job(), {"checkpoints": True}),
         ("smaller micro-batch", Job(), {"tokens": 12288}),
-        ("chunked cross-entropy", Job(classes=128_000, layers=4), {"chunks_loss": True}),
+        pytest.param(
+            "chunked cross-entropy",
+            Job(classes=128_000, layers=4),
+            {"chunks_loss": True},
+            marks=needs_linear_cross_entropy,
+        ),
         ("sharding", Job(width=8192, tokens=1000, layers=16), {"devices": 4}),
     ],
 )
