@@ -345,3 +345,12 @@ def test_an_inner_op_that_is_called_by_itself_raises():
     output, _ = torch.ops.systolic.ranged_attention(q, q, q, stops * 0, stops, None)
     with pytest.raises(NotImplementedError, match="ranged_attention has no derivative"):
         torch.autograd.grad(output.sum() + q.sum(), q)
+
+
+def test_dynamo_compiles_no_part_of_a_kernel_that_runs_after_a_graph_break():
+    graphs = []
+    x = torch.tensor([0.3, -0.7, 1.1]).to("tpu").requires_grad_()
+    loss = ragged_dot(x).sum() + recurrent("rnn_tanh")(x).sum()
+    torch.compile(lambda: loss.backward(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert x.grad is not None
+    assert not graphs

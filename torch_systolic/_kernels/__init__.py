@@ -57,9 +57,10 @@ def offer_splash_as_flash() -> None:
 
 
 def replace_composite(name: str, kernel: Kernel) -> None:
-    # The second serves inference mode, which skips the first.
+    # The second serves inference mode, which skips the first. After a graph break, Dynamo would compile the
+    # kernel frame by frame.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        _library.impl(name, kernel, key)
+        _library.impl(name, torch._disable_dynamo(kernel), key)
 
 
 def _guard_forward_mode(namespace: str, names: list[str], _: ModuleType) -> None:

@@ -76,6 +76,7 @@ def define(
     def kept_by(ctx: Any) -> list[Any]:
         return [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
 
+    @torch._disable_dynamo
     def vjp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         if backward is None:
             raise NotImplementedError(f"{op.name()} has no derivative; call the function that uses it instead")
@@ -96,6 +97,7 @@ def define(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(vjp), "jvp": staticmethod(jvp)}
     function: Any = type(op.name().replace("::", "_"), (_SingleLevelFunction,), methods)
 
+    @torch._disable_dynamo
     def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         layouts, modes = [], (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
 
@@ -127,6 +129,7 @@ def guard_forward_mode(op: OpOverload, library: torch.library.Library) -> None:
     """For a `custom_op` whose gradient is registered elsewhere. The guard lasts as long as the library."""
     usual: Any = torch.library.get_kernel(op, "AutogradPrivateUse1")
 
+    @torch._disable_dynamo
     def kernel(keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
         if has_tangent(arguments):
             refuse_forward_mode(op.name())

@@ -24,6 +24,7 @@ class _Recurrence(torch.autograd.Function):
         return tuple(results[:3])
 
     @staticmethod
+    @torch._disable_dynamo
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if derivatives.needs_plain_ops(gradients):
             return None, None, *_gradients_of_unrolled(ctx, gradients)
