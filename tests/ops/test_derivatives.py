@@ -222,10 +222,7 @@ def embedding_bag(x):
 
 def determinants(x):
     matrix = spread(x, 2, 2) + 2 * torch.eye(2).to(x.device)
-    if not x.is_cpu:
-        return torch.stack([matrix.det(), matrix.T.slogdet()[1]])
-    determinant = matrix[0, 0] * matrix[1, 1] - matrix[0, 1] * matrix[1, 0]
-    return torch.stack([determinant, determinant.abs().log()])
+    return torch.stack([matrix.det(), matrix.T.slogdet()[1]])
 
 
 @torch.tpu.pallas.jax_op("derivatives::cube")
@@ -274,6 +271,7 @@ class Case(NamedTuple):
 
 
 BATCHED = {"batched_gradient"}
+MAPPED = {"vmap", "jvp_of_vmap"}
 TRANSFORMS = FUNC_REVERSE | FUNC_FORWARD
 CASES = {
     "linear_cross_entropy": Case(
@@ -286,12 +284,12 @@ CASES = {
     "splash_sdpa": Case(splash_sdpa),
     "flex_attention": Case(flex, WAYS.keys() - {"backward"}, {"penalty"}),
     "varlen_attn": Case(varlen_attn, SECOND | DUAL | TRANSFORMS, {"jvp"}),
-    "encoder_layer": Case(encoder_layer, {"dual"}),
-    "lstm": Case(recurrent("lstm"), {"dual_gradient"}),
-    "gru": Case(recurrent("gru"), {"dual_gradient"}),
-    "rnn": Case(recurrent("rnn_tanh"), quick={"penalty"}),
+    "encoder_layer": Case(encoder_layer, {"dual"} | FUNC_FORWARD - {"hessian"}),
+    "lstm": Case(recurrent("lstm"), MAPPED | {"dual_gradient"}),
+    "gru": Case(recurrent("gru"), MAPPED | {"dual_gradient"}),
+    "rnn": Case(recurrent("rnn_tanh"), MAPPED, {"penalty"}),
     "packing": Case(packing, TRANSFORMS, {"dual"}),
-    "scan": Case(scanned, SECOND | BATCHED | TRANSFORMS | {"vmap"}, {"penalty", "dual"}),
+    "scan": Case(scanned, SECOND | BATCHED | TRANSFORMS, {"penalty", "dual"}),
     "embedding_bag": Case(embedding_bag, SECOND | DUAL | FUNC_FORWARD | {"grad_of_grad"}, {"penalty"}),
     "determinants": Case(determinants, quick={"dual_gradient"}),
     "jax_op": Case(jax_op, SECOND | DUAL | TRANSFORMS, {"dual", "jvp"}),
@@ -324,11 +322,11 @@ def test_it_is_right_or_raises(name, way, request):
     if function in (collectives, exchange):
         request.getfixturevalue("_world_of_one")
     x = torch.tensor([0.3, -0.7, 1.1])
-    expected = WAYS[way](function, x.clone())
     if way in refused:
         with pytest.raises((RuntimeError, AssertionError)):
             WAYS[way](function, x.to("tpu"))
     else:
+        expected = WAYS[way](function, x.clone())
         torch.testing.assert_close(WAYS[way](function, x.to("tpu")).cpu(), expected, atol=1e-4, rtol=1e-3)
 
 
