@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import wrapt
+from torch._compile import _disable_dynamo
 
 from torch_systolic._kernels import cross_entropy, derivatives, flash, packing, ragged, recurrent, sparse, varlen
 from torch_systolic._kernels.composite import Kernel, or_decomposed
@@ -60,7 +61,7 @@ def replace_composite(name: str, kernel: Kernel) -> None:
     # The second serves inference mode, which skips the first. After a graph break, Dynamo would compile the
     # kernel frame by frame.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        _library.impl(name, torch._disable_dynamo(kernel), key)
+        _library.impl(name, _disable_dynamo(kernel), key)
 
 
 def _guard_forward_mode(namespace: str, names: list[str], _: ModuleType) -> None:

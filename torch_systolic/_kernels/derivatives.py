@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
@@ -76,7 +77,7 @@ def define(
     def kept_by(ctx: Any) -> list[Any]:
         return [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def vjp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         if backward is None:
             raise NotImplementedError(f"{op.name()} has no derivative; call the function that uses it instead")
@@ -97,7 +98,7 @@ def define(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(vjp), "jvp": staticmethod(jvp)}
     function: Any = type(op.name().replace("::", "_"), (_SingleLevelFunction,), methods)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         layouts, modes = [], (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
 
@@ -129,7 +130,7 @@ def guard_forward_mode(op: OpOverload, library: torch.library.Library) -> None:
     """For a `custom_op` whose gradient is registered elsewhere. The guard lasts as long as the library."""
     usual: Any = torch.library.get_kernel(op, "AutogradPrivateUse1")
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def kernel(keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
         if has_tangent(arguments):
             refuse_forward_mode(op.name())

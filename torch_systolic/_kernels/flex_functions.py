@@ -26,7 +26,8 @@ def without_host_floats(function: Any, buffers: Sequence[Any], query: Tensor) ->
     placeholders = function.graph.find_nodes(op="placeholder")
     given = dict(zip(placeholders[-len(buffers) :], buffers, strict=True))
     numbers = {node: value for node, value in given.items() if not isinstance(value, Tensor)}
-    graph, copies, added = Graph(), {}, []
+    graph, added = Graph(), []
+    copies: dict[Node, Node] = {}
     one = torch.ones((), dtype=torch.promote_types(query.dtype, torch.float32), device=query.device)
 
     def operand(source: Node, user: Node) -> Any:
@@ -34,7 +35,7 @@ def without_host_floats(function: Any, buffers: Sequence[Any], query: Tensor) ->
             return copies[source]
         number = numbers[source]
         if isinstance(number, float | torch.SymFloat) and _takes_tensors(user):
-            added.append(one * number)
+            added.append(one * number)  # type: ignore[operator]
             with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
                 return graph.placeholder(f"captured_float_{len(added)}")
         return number.node.pytype(number) if isinstance(number, torch.types.py_sym_types) else number
@@ -112,7 +113,8 @@ class ScoreGradients(Interpreter):
     def run_node(self, node: Node) -> Any:
         sources = node.all_input_nodes
         if node.op == "output":
-            of_score, _, _, _, _, *of_buffers = node.args[0]  # type: ignore[misc]
+            results: Any = node.args[0]
+            of_score, _, _, _, _, *of_buffers = results
             return [self.env.get(of_score), *(None if one is None else self._sum(one) for one in of_buffers)]
         if _name_of(node).startswith("zeros_and_scatter"):
             self._sums.add(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn import functional
 
 from torch_systolic._kernels import derivatives, packing
@@ -24,7 +25,7 @@ class _Recurrence(torch.autograd.Function):
         return tuple(results[:3])
 
     @staticmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if derivatives.needs_plain_ops(gradients):
             return None, None, *_gradients_of_unrolled(ctx, gradients)

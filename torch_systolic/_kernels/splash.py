@@ -126,7 +126,7 @@ def _backward(kept: Tensors, grads: Tensors, _wanted: Sequence[bool]) -> Tensors
         return _splash_backward([*inputs, *results, grads[0]], settings)  # type: ignore[no-any-return]
     # The kernels have no second derivative. Under a transform, PyTorch's attention is its plain formula, which has.
     is_causal, window = bool(settings[0]), None if settings[1] < 0 else settings[1]
-    pull_back = torch.func.vjp(lambda *x: windowed.attention(*x, 1.0, is_causal, window), *inputs)[1]
+    pull_back = torch.func.vjp(lambda q, k, v: windowed.attention(q, k, v, 1.0, is_causal, window), *inputs)[1]
     return pull_back(grads[0])  # type: ignore[no-any-return]
 
 

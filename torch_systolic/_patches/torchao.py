@@ -56,11 +56,9 @@ def apply(api: ModuleType) -> None:
     def int_mm_unread(a: torch.Tensor, b: torch.Tensor) -> Any:
         return torch._int_mm(a, b) if a.device.type == "tpu" else int_mm(a, b)
 
-    @packed_tensor.implements(aten.slice.Tensor)
     def slice_any(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _slice(*args, **kwargs) if _is_ours(args[0]) else slice_others(op, types, args, kwargs)
 
-    @packed_tensor.implements(aten.copy_.default)
     def copy_any(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         target, source, *others = args
         if type(source) is type(target) and _is_ours(source) and _is_ours(target) and source.shape == target.shape:
@@ -68,6 +66,8 @@ def apply(api: ModuleType) -> None:
             source = type(source)(words, source.scale_and_zero, source.block_size, source.shape, source.act_pre_scale)
         return copy_alike(op, types, (target, source, *others), kwargs)
 
+    packed_tensor.implements(aten.slice.Tensor)(slice_any)
+    packed_tensor.implements(aten.copy_.default)(copy_any)
     rebind(int_mm, int_mm_unread)
     vars(api).update(
         _int4_weight_only_quantize_tensor=quantize_anywhere,
