@@ -123,7 +123,7 @@ fuzz-mesh: build $(VENV)/.group-test
 	python -m tests.fuzz --mesh --quick
 
 failures: build $(VENV)/.group-test
-	python -m tests.failures
+	python -m tests.failures --quick
 
 # The plugin that leads to the XLA of a later jaxlib, which needs a Python of its own.
 XLA_PLUGIN := build/xla/plugin.so

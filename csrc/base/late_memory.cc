@@ -42,6 +42,7 @@ int page_faults() {
       while (fills_under_way > 0) std::this_thread::yield();
     };
     pthread_atfork(wait_for_fills, nullptr, nullptr);
+    exit_at_once_if_busy();
     return opened;
   }();
   return descriptor;

@@ -156,13 +156,16 @@ Value OpenChecks::filter_write(const DeviceStorage& storage, const Value& conten
   const auto first = std::ranges::lower_bound(unlaunched_, node.oldest_check, {}, &Unlaunched::serial);
   const bool is_fed = first != unlaunched_.end();
   const uint64_t oldest = std::min({is_fed ? first->serial : kNever, oldest_assertion_, oldest_in_step_});
-  if (oldest == kNever || storage.birth() > oldest) return contents;
+  // What the updates write is state even if the forward pass made it, as a GradScaler makes its scale.
+  const cuts::TrainingStep* step = steps_.current();
+  const bool is_update =
+      oldest_in_step_ != kNever && step != nullptr && step->backward_end != kNever && !steps_.is_in_pass();
+  if (oldest == kNever || storage.birth() > std::max(oldest, is_update ? step->backward_start : 0)) return contents;
   // F.one_hot fills zeros and then scatters into them. That is a result, which must stay spoiled.
   if (is_fed && first->serial == oldest && first->check->recorded == now && storage.birth() > lasts_since)
     return contents;
   // After a step may come the next batch or a checkpoint, copied into a tensor. But gradients that were accumulated
   // are cleared by the step that applies them.
-  const cuts::TrainingStep* step = steps_.current();
   const uint64_t step_start = step != nullptr ? step->id : kNever;
   const bool clears_gradient = step != nullptr && step->accumulates && is_fill(node) && !storage.is_weight() &&
                                before.node()->serial >= step_start;

@@ -154,7 +154,6 @@ void PendingWork::list(DeviceStorage& storage) {
   storage.written_ = detector_.window().now;
   if (storage.work_ != nullptr) return;
   storage.work_ = this;
-  storage.first_written_ = storage.written_;
   storage.pending_index_ = storages_.size();
   storages_.push_back(&storage);
 }
@@ -231,7 +230,11 @@ void PendingWork::launch(const Lock& lock, cuts::Reason reason, OpRange ops, con
 Batch PendingWork::collect(OpRange ops, const Value& wanted) {
   Batch batch;
   for (DeviceStorage* storage : storages_) {
-    const bool was_rewritten = ops.contains(storage->first_written_) && storage->written_ <= ops.last_rewrite;
+    const auto is_of_backward = [&](uint64_t serial) {
+      return ops.step->backward_start <= serial && serial <= ops.step->backward_end;
+    };
+    const bool was_rewritten = ops.step != nullptr && storage->written_ <= ops.last_rewrite &&
+                               std::ranges::any_of(storage->past().versions, is_of_backward);
     if (!storage->is_pending() || !(ops.contains(storage->written_) || was_rewritten)) continue;
     batch.roots.push_back(storage->contents());
     batch.storages.push_back(storage);
@@ -258,7 +261,7 @@ bool PendingWork::has_work_outside(OpRange ops, const Value& wanted) {
 void PendingWork::recover_steps(const Lock& lock, const Error& error, const cuts::Cut& cut, const Value& wanted,
                                 std::span<const cuts::TrainingStep> steps) {
   for (; !steps.empty() && steps.front().first_op <= cut.last; steps = steps.subspan(1)) {
-    const OpRange ops{steps.front().pending->start.op, std::min(steps.front().last_op, cut.last),
+    const OpRange ops{steps.front().pending->start.op, std::min(steps.front().last_op, cut.last), &steps.front(),
                       steps.size() > 1 ? steps[1].first_op - 1 : cut.last};
     try {
       if (!has_work_outside(ops, wanted)) throw error;

@@ -82,7 +82,9 @@ class PendingWork : public std::enable_shared_from_this<PendingWork> {
   struct OpRange {
     cuts::OpIndex first;
     cuts::OpIndex last;
-    // A storage that they wrote may have been written again up to this op, as clipping does to gradients.
+    // A gradient that this step's backward pass wrote counts too if it was written again, as by clipping, up to that
+    // op.
+    const cuts::TrainingStep* step = nullptr;
     cuts::OpIndex last_rewrite = 0;
     bool contains(cuts::OpIndex op) const { return first <= op && op <= last; }
   };

@@ -70,10 +70,6 @@ void roll_back(std::span<DeviceStorage* const> storages, std::span<const FreedSt
   const auto is_sound = [&](const DeviceStorage& one) {
     return !one.is_pending() || sound.contains(one.contents().node()->serial);
   };
-  for (const auto& [successor, predecessor, last_contents] : find_assignments(storages, freed)) {
-    Value earlier = is_sound(*successor) ? Value() : latest_among(predecessor->versions, sound);
-    if (earlier.defined()) successor->go_back_to(std::move(earlier));
-  }
   const cuts::TrainingStep* step = failure.step;
   for (DeviceStorage* storage : storages) {
     if (is_sound(*storage)) continue;
@@ -90,6 +86,11 @@ void roll_back(std::span<DeviceStorage* const> storages, std::span<const FreedSt
     } else if (is_accumulator) {
       storage->abandon();
     }
+  }
+  // Only what has no sound contents of its own takes those of its predecessor.
+  for (const auto& [successor, predecessor, last_contents] : find_assignments(storages, freed)) {
+    Value earlier = is_sound(*successor) ? Value() : latest_among(predecessor->versions, sound);
+    if (earlier.defined()) successor->go_back_to(std::move(earlier));
   }
 }
 

@@ -105,10 +105,9 @@ class DeviceStorage {
   Past past_;
   std::unique_ptr<const Mark> mark_;
   cuts::StorageUse use_;
-  // The work that lists it, its place there, and the first and last ops that wrote it since. Null for none.
+  // The work that lists it, its place there, and the op that wrote it. Null for none.
   PendingWork* work_ = nullptr;
   size_t pending_index_ = 0;
-  cuts::OpIndex first_written_ = 0;
   cuts::OpIndex written_ = 0;
   bool is_parameter_ = false;
   bool is_abandoned_ = false;

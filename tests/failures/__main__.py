@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import os
 import random
 import sys
 
 import torch
 
+from tests.conformance.__main__ import QUICK_COMPILE_FLAGS
 from tests.failures.loops import FAILURES, check, random_recipe
 
 
@@ -14,7 +16,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=random.SystemRandom().randrange(10**9))
     parser.add_argument("--loops", type=int, default=2000)
+    parser.add_argument("--quick", action="store_true", help="turn off LLVM's optimiser and the fusion emitters")
     arguments = parser.parse_args()
+    if arguments.quick:
+        os.environ["XLA_FLAGS"] = f"{QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     failed = 0
     for done, seed in enumerate(range(arguments.seed, arguments.seed + arguments.loops), 1):
         recipe = random_recipe(seed)

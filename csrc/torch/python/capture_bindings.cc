@@ -42,8 +42,9 @@ class Watch {
   // A place is a dict and a key, or a cell and None.
   Watch(const std::vector<std::pair<py::object, py::object>>& places, const std::vector<py::object>& containers) {
     for (const auto& [owner, key] : places) {
-      PyObject* value = look_up(owner, key);
-      places_.push_back({owner, key, py::reinterpret_borrow<py::object>(value), state_of(value)});
+      const Py_ssize_t position = position_of(owner, key);
+      PyObject* value = look_up(owner, key, position);
+      places_.push_back({owner, key, position, py::reinterpret_borrow<py::object>(value), state_of(value)});
     }
     for (const py::object& container : containers) lengths_.emplace_back(container, py::len(container));
   }
@@ -52,8 +53,8 @@ class Watch {
   std::vector<size_t> changes() const {
     std::vector<size_t> found;
     for (size_t i = 0; i < places_.size(); ++i) {
-      const auto& [owner, key, value, state] = places_[i];
-      PyObject* now = look_up(owner, key);
+      const auto& [owner, key, position, value, state] = places_[i];
+      PyObject* now = look_up(owner, key, position);
       if (now == value.ptr() ? state != State() && state != state_of(now) : !is_same_number(now, value.ptr()))
         found.push_back(i);
     }
@@ -69,12 +70,27 @@ class Watch {
   struct Place {
     py::object owner;
     py::object key;
+    Py_ssize_t position;
     py::object value;
     State state;
   };
 
-  static PyObject* look_up(const py::object& owner, const py::object& key) {
-    return PyCell_Check(owner.ptr()) ? PyCell_GET(owner.ptr()) : PyDict_GetItem(owner.ptr(), key.ptr());
+  static Py_ssize_t position_of(const py::object& owner, const py::object& key) {
+    PyObject* found = nullptr;
+    for (Py_ssize_t next = 0, at = 0; PyDict_Check(owner.ptr()) && PyDict_Next(owner.ptr(), &next, &found, nullptr);
+         at = next) {
+      if (found == key.ptr()) return at;
+    }
+    return 0;
+  }
+
+  // An entry is nearly always where it was. Looking there spares a hash, which for a tensor runs Python.
+  static PyObject* look_up(const py::object& owner, const py::object& key, Py_ssize_t position) {
+    if (PyCell_Check(owner.ptr())) return PyCell_GET(owner.ptr());
+    PyObject* found = nullptr;
+    PyObject* value = nullptr;
+    const bool is_there = PyDict_Next(owner.ptr(), &position, &found, &value) != 0 && found == key.ptr();
+    return is_there ? value : PyDict_GetItem(owner.ptr(), key.ptr());
   }
 
   static State state_of(PyObject* value) {

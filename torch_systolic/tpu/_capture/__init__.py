@@ -62,7 +62,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _key_of(value: object) -> Hashable:
+def _key_of(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return torch.Tensor
     if isinstance(value, float | complex):
@@ -80,6 +80,7 @@ class _Captures:
         self._runs_in_a_row = 0
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        others: tuple[object, ...]
         if not kwargs and all(type(one) is torch.Tensor for one in args):
             leaves, structure, tensors, others = list(args), None, list(args), ()
         else:
@@ -95,12 +96,12 @@ class _Captures:
                 self._replays.move_to_end(key)
                 return replay.run(tensors)
 
-        result, replay, obstacle = trace(Call(self._function, leaves, structure, tensors), self._met, replays is None)
+        result, fresh, obstacle = trace(Call(self._function, leaves, structure, tensors), self._met, replays is None)
         if replays is None:
             obstacle = "its arguments keep changing their sizes, or are numbers or objects that keep changing"
         elif replays and not obstacle:
             obstacle = replays[0].why_invalid()
-        self._keep(key, replay)
+        self._keep(key, fresh)
         self._runs_in_a_row += 1
         if self._runs_in_a_row == _RUNS_BEFORE_WARNING:
             name = getattr(self._function, "__name__", type(self._function).__name__)
