@@ -26,7 +26,7 @@ export CXX
 # libtpu would otherwise ask the cloud metadata server.
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: build build-tests demo examples guide docs test test-long test-newest lint format models ecosystem distributed conformance fuzz fuzz-mesh failures xla-plugin gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
+.PHONY: build build-tests demo examples guide docs test test-long test-newest lint format models ecosystem distributed conformance fuzz fuzz-mesh failures xla-plugin gate-xla gate-xla-quick gate bench bench-compiler bench-peers wheel test-install sanitize hooks clean
 
 # Plain `torch` would bring gigabytes of CUDA.
 $(VENV)/.torch:
@@ -133,10 +133,14 @@ build/xla/.installed: tests/xla/requirements.txt | $(VENV)/.torch
 	$(BIN)/python tests/xla/install.py $(@D)
 	touch $@
 
-$(XLA_PLUGIN): tests/xla/plugin.cc tests/xla/connection.h | build/xla/.installed $(VENV)/.group-build
+$(XLA_PLUGIN): tests/xla/plugin.cc tests/xla/connection.h csrc/pjrt/protobuf.h | build/xla/.installed $(VENV)/.group-build
 	$(CXX) -std=c++20 -shared -fPIC -Icsrc -isystem $(PJRT_HEADERS) $< -o $@ -ldl
 
 xla-plugin: build/xla/.installed $(XLA_PLUGIN)
+
+# It names the plugin first, so that a missing Python is reported before the long build.
+gate-xla gate-xla-quick: xla-plugin build $(VENV)/.group-test
+	python -m tests.xla --jobs $(JOBS) $(if $(filter %-quick,$@),--quick)
 
 gate: $(VENV)/.libtpu build $(VENV)/.group-test
 	pytest -m libtpu --numprocesses $(JOBS) --dist worksteal

@@ -16,7 +16,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default. The other is for the jaxlib of `make gate-xla`.
+          python-version: |
+            3.12
+            3.11
       - run: .ci/run
 
   # The only job that installs libtpu, the TPU compiler.
