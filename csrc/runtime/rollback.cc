@@ -52,8 +52,9 @@ Value latest_among(std::span<const uint64_t> versions, const SoundValues& sound)
 void undo_finished_write(DeviceStorage& storage, uint64_t step_start) {
   const auto& [backup, versions] = storage.past();
   if (!backup.defined() || storage.birth() > step_start || storage.contents().node()->serial < step_start) return;
-  const std::shared_ptr<pjrt::Buffer>& buffer = backup.node()->array->buffer;
-  if ((versions.empty() || versions[0] >= step_start) && !(buffer && buffer->is_consumed())) storage.go_back_to(backup);
+  const Array& before = *backup.node()->array;
+  const bool is_gone = before.lost || (before.buffer && before.buffer->is_consumed());
+  if ((versions.empty() || versions[0] >= step_start) && !is_gone) storage.go_back_to(backup);
 }
 
 }  // namespace
