@@ -45,7 +45,7 @@ the same tolerances. **Split** counts the samples in which some input was really
 replicated or had no tensor. **Only on a mesh** counts the failing entries that are not known to fail on one device.
 
 ```sh
-python -m tests.conformance --mesh --quick --checks values,grad{cap} --docs   # rewrites this section
+python -m tests.conformance --mesh --quick --checks {checks}{cap} --docs   # rewrites this section
 ```
 
 {table}"""
@@ -175,6 +175,7 @@ def with_mesh_results(all_results, page):
     cap = max((r.samples + r.refused_by_cpu for r in results if not r.complete), default=None)
     section = ON_A_MESH.format(
         shapes=", ".join(" x ".join(map(str, shape)) for shape in MESH_SHAPES),
+        checks=",".join(dict.fromkeys(r.check for r in results)),
         cap=f" --max-samples {cap}" if cap else "",
         table=_table([*header, "Partly sampled"], _mesh_rows(results)),
     )

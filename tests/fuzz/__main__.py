@@ -40,7 +40,10 @@ def main(arguments=None):
     if progress.on_mesh:
         os.environ["TORCH_TPU_CPU_DEVICES"] = str(DEVICES)
     if options.quick:
-        os.environ["XLA_FLAGS"] = f"{QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+        # A newer XLA has only the fusion emitters, and ends at a flag that it does not know.
+        is_other_plugin = os.environ.get("TORCH_TPU_PLATFORM", "cpu") != "cpu"
+        flags = [flag for flag in QUICK_COMPILE_FLAGS.split() if not (is_other_plugin and "emitters" in flag)]
+        os.environ["XLA_FLAGS"] = f"{' '.join(flags)} {os.environ.get('XLA_FLAGS', '')}"
     counts = collections.Counter(progress.counts)
     while seeds := progress.next_seeds(PROGRAMS_PER_SAVE):
         print(f"Seeds {seeds[0]} to {seeds[-1]}, after {progress.done} of {progress.count} programs", flush=True)

@@ -43,11 +43,17 @@ def _in_child(function, *arguments):
         return None
 
 
+def _use_device():
+    (torch.ones(2).to("tpu") * 0.5).cpu()
+
+
 def _checked(seeds, shrinks, on_mesh):
+    # A device that never worked is no program's fault, and ends the campaign.
+    _use_device()
     counts = collections.Counter()
     found = list(campaign.findings(seeds, counts, shrinks, on_mesh))
     try:
-        (torch.ones(2).to("tpu") * 0.5).cpu()
+        _use_device()
     except RuntimeError:
         # A plugin that keeps XLA in a process of its own has lost that process.
         os._exit(1)

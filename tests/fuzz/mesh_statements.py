@@ -16,7 +16,7 @@ MARKS_IN_PLACE = ["shard({x}, MESH, {spec})"]
 CONVOLUTIONS = templates("""
     F.conv{n_d}(tame({x}), {kernel}, None, {stride}, {padding}, {dilation}, {groups})
     F.conv{n_d}(tame({x}), {kernel}, None, 1, {padding}, 1, {groups})
-    F.conv_transpose{n_d}(tame({x}), {spreading_kernel}, None, {stride}, {b}, {stride} - 1, {groups}, {dilation})
+    F.conv_transpose{n_d}(tame({x}), {spreading_kernel}, None, {stride}, {crop}, {stride} - 1, {groups}, {dilation})
     F.conv3d(tame({x})[:, :, None], {kernel}[:, :, None], None, {stride}, {padding}, 1, {groups}).flatten(2, 3)
 """)
 
@@ -130,6 +130,11 @@ class MeshBlanks(Blanks):
 
     def padding(self):
         return self._random.randint(0, 2)
+
+    def crop(self):
+        """A transposed convolution's padding. It leaves a result, since only oneDNN's kernel allows an empty one."""
+        self._at_least(3)
+        return self.b() if all(min(shape[2:]) > 2 for shape in self._shapes) else 0
 
     def dilation(self):
         return self._random.choice([1, 1, 2])
