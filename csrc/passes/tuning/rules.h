@@ -10,6 +10,7 @@
 namespace systolic::tuning {
 
 Value one_hot_sum_as_pick(const Value& node);
+Value dilated_convolution_padded(const Value& node);
 
 // For the CPU plugin.
 Value product_of_wide_operands(const Value& node);

@@ -16,6 +16,7 @@ std::vector<Rule> rules_for(Platform platform, bool is_on_mesh) {
       {one_hot_sum_as_pick, true},
       {convolution_as_product, is_lone_cpu},
       {product_of_wide_operands, is_cpu},
+      {dilated_convolution_padded, true},
       {sine_computed_once, is_cpu},
       {column_sums_by_eighths, is_lone_cpu},
       {extreme_by_halves, is_lone_cpu},
