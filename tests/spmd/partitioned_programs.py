@@ -58,6 +58,11 @@ MISPARTITIONED = {
         (noise(4, 8, 16), ("fsdp", None, "tensor")),
         (noise(8, 1, 1), (None, None, None)),
     ),
+    "two taps with a stride of 2": (
+        functools.partial(F.conv2d, stride=2, padding=1),
+        (noise(4, 1, 3, 4), (None, None, "fsdp", None)),
+        (noise(2, 1, 3, 2), (None,) * 4),
+    ),
     "more tiles than groups": (
         conv1d(groups=2),
         (noise(4, 8, 6), (None, ("fsdp", "tensor"), None)),
@@ -77,6 +82,7 @@ MISPARTITIONED = {
     ),
     "an FFT of an uneven batch": (lambda x: torch.fft.fft(x).real, (noise(4, 7, 8), ("fsdp", "tensor", None))),
     "an FFT of a gathered tensor": (lambda x: torch.fft.rfft2(x).real, (noise(5, 8, 7), (None, "tensor", None))),
+    "an exclusive or": (lambda x: torch.hash_tensor(x).view(torch.int64), (torch.arange(3, 11), ("fsdp",))),
     "negative pads": (joined_crops, (noise(4), ("fsdp",))),
     "a maximum with a NaN in each place": (
         lambda x: torch.stack([x.amax(1), x.amin(1)]).detach(),

@@ -61,7 +61,8 @@ class FactorFinder {
       case Op::reduce:
         reduce(node.as<Reduce>().axes, combines_across_devices(node.as<Reduce>().combiner, node.dtype()));
         break;
-      case Op::reduce_many: reduce(node.as<Axes>().axes, /*is_in_parts=*/true); break;
+      // XLA gathers the parts of several arrays. Those of one it gives to an all-reduce, which knows few reducers.
+      case Op::reduce_many: reduce(node.as<Axes>().axes, /*is_in_parts=*/result_shapes_.size() > 1); break;
       case Op::reduce_window: windows(node.as<ReduceWindow>().window); break;
       case Op::reduce_window_many:
       case Op::select_and_scatter: windows(node.as<Window>()); break;
