@@ -132,7 +132,8 @@ function(compile_together part names)
   set_source_files_properties(${GLUE_SOURCES} PROPERTIES UNITY_GROUP ${part})
 endfunction()
 compile_together(adapter "[a-z_]+")
-compile_together(bindings "[a-z]+_bindings|backward_pass|collectives|errors|module|origins|process_group|recomputation")
+compile_together(bindings
+                 "[a-z]+_bindings|backward_pass|collectives|errors|module|origins|process_group|recomputation|sharded_gradients")
 compile_together(kernels "[a-z]+_kernels|attention|autocast|determinant|fallback|registration|transformer")
 
 if(SYSTOLIC_BUILD_GLUE)

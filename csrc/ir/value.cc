@@ -52,13 +52,13 @@ Value new_node(Op op, Type&& type, std::span<const Value> inputs, Dims&& attribu
     node.oldest_check = std::min(node.oldest_check, input.node()->oldest_check);
     if (const uint16_t mesh = input.node()->mesh; mesh != 0) [[unlikely]] {
       check(node.mesh == 0 || node.mesh == mesh,
-            "the tensors are sharded over two different meshes; move one with mark_sharding(x.cpu().to('tpu'), ...)");
+            "the tensors are sharded over two different meshes; move one with mark_sharding(clear_sharding(x), ...)");
       node.mesh = mesh;
     }
   }
   if (op == Op::constraint) {
     check(node.mesh == 0 || node.mesh == node.attributes[0],
-          "the tensor is sharded over another mesh already; mark a copy, x.cpu().to('tpu')");
+          "the tensor is sharded over another mesh already; call clear_sharding() on it first");
     node.mesh = node.attributes[0];
   }
   return value;

@@ -31,6 +31,8 @@ struct HostCopy {
   mutable std::atomic<bool> was_sent = false;
   // Whether the host has answered a read from it. See host_values.h.
   mutable std::atomic<bool> has_answered = false;
+  // It is meant for no device yet. See park().
+  bool is_parked = false;
 };
 
 }  // namespace runtime

@@ -4,6 +4,7 @@
 
 #include "exec/partitions.h"
 #include "ir/attributes.h"
+#include "pjrt/placeholder.h"
 #include "runtime/runtime.h"
 #include "runtime/transfers.h"
 
@@ -12,6 +13,26 @@ namespace {
 
 Sharding wish_of(const Node& constraint, const Mesh& mesh, const Type& type) {
   return unpack<attributes::Constraint>(Op::constraint, constraint.attributes).sharding.fitted(mesh, type.shape);
+}
+
+// Another thread may write to a storage while the Lock is let go of.
+bool still_holds(const DeviceStorage& storage, const Value& contents) {
+  return storage.contents().defined() && storage.contents().node() == contents.node();
+}
+
+// What owes nothing to a sharded tensor can still have been computed beside one.
+bool is_on_mesh(const Value& contents) {
+  if (!contents.defined()) return false;
+  const pjrt::Buffer* buffer = contents.is_computed() ? contents.node()->array->buffer.get() : nullptr;
+  return contents.node()->mesh != 0 || (buffer != nullptr && buffer->shards() != nullptr);
+}
+
+std::shared_ptr<const Array> gathered_off_mesh(Device& device, const Computed& value) {
+  const bool is_placeholder = value.array->buffer && pjrt::is_placeholder(*value.array->buffer);
+  if (is_placeholder) return copy_to(device, *value.array);
+  std::vector<char> bytes(value.type.bytes());
+  device.read(value, bytes.data());
+  return park(value.type, std::move(bytes));
 }
 
 }  // namespace
@@ -39,17 +60,39 @@ std::shared_ptr<const Mesh> Meshes::at(int64_t number) const {
 
 void mark(const Lock& lock, DeviceStorage& storage, const Mark& wanted) {
   Value contents = storage.contents();
-  // A weight that is on one device goes through the host, so that no other device ever holds all of it.
-  if (contents.defined() && contents.is_computed() && contents.node()->mesh == 0 && contents.type() == wanted.type) {
-    const std::shared_ptr<const Array> array = contents.node()->array;
-    if (array->buffer && !array->host && !array->taints && array->buffer->type() == wanted.type) {
-      std::shared_ptr<const Array> sharded;
-      lock.while_released([&] { sharded = reshard(storage.device(), *array, wanted); });
-      const bool is_unchanged = storage.contents().defined() && storage.contents().node() == contents.node();
-      contents = is_unchanged ? buffer_value(wanted.type, std::move(sharded)) : storage.contents();
-    }
+  if (is_off_mesh(contents) && contents.type().bytes() == wanted.type.bytes()) {
+    const Computed whole{contents.node()->array, contents.type()};
+    std::shared_ptr<const Array> sharded;
+    lock.while_released([&] { sharded = reshard(storage.device(), *whole.array, whole.type, wanted); });
+    contents = still_holds(storage, contents) ? buffer_value(wanted.type, std::move(sharded)) : storage.contents();
   }
   storage.set_mark(wanted, std::move(contents));
+}
+
+void unmark(const Lock& lock, DeviceStorage& storage) {
+  Device& device = storage.device();
+  while (is_on_mesh(storage.contents())) {
+    const Value contents = storage.contents();
+    device.pending().adopt(storage);
+    const Computed sharded = device.compute(lock, contents);
+    std::shared_ptr<const Array> whole;
+    lock.while_released([&] { whole = gathered_off_mesh(device, sharded); });
+    if (!still_holds(storage, contents)) continue;
+    storage.clear_mark();
+    storage.set_contents(buffer_value(sharded.type, std::move(whole)));
+  }
+  storage.clear_mark();
+}
+
+int64_t mesh_number(const DeviceStorage& storage) {
+  if (storage.mark() != nullptr) return storage.mark()->mesh->number;
+  return storage.contents().defined() ? storage.contents().node()->mesh : 0;
+}
+
+bool is_off_mesh(const Value& contents) {
+  if (!contents.defined() || !contents.is_computed() || contents.node()->mesh != 0) return false;
+  const Array& array = *contents.node()->array;
+  return is_parked(array) || (array.buffer && !array.host && !array.taints && array.buffer->type() == contents.type());
 }
 
 std::optional<Batch> first_mesh_of(const Batch& batch) {
@@ -99,8 +142,9 @@ int64_t bytes_held_on(int64_t device) {
   for (const DeviceStorage* storage : DeviceStorage::all()) {
     if (storage == nullptr) continue;
     const Value& contents = storage->contents();
-    const pjrt::Buffer* buffer =
-        contents.defined() && contents.is_computed() ? contents.node()->array->buffer.get() : nullptr;
+    const Array* array = contents.defined() && contents.is_computed() ? contents.node()->array.get() : nullptr;
+    if (array != nullptr && is_parked(*array)) continue;
+    const pjrt::Buffer* buffer = array != nullptr ? array->buffer.get() : nullptr;
     if (buffer != nullptr && buffer->shards() != nullptr) {
       bytes += buffer->shards()->mesh->devices.contains(device) ? buffer->shards()->tiles[0]->type().bytes() : 0;
     } else if (const Mark* marked = storage->mark()) {

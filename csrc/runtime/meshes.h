@@ -24,6 +24,13 @@ class Meshes {
 
 // Gives the storage a Mark, and shards what it holds. It may let go of the Lock.
 void mark(const Lock& lock, DeviceStorage& storage, const Mark& wanted);
+// Takes the storage off its mesh, which computes it. It lets go of the Lock.
+void unmark(const Lock& lock, DeviceStorage& storage);
+// The number of the mesh that the storage is marked for or was computed on, or 0.
+int64_t mesh_number(const DeviceStorage& storage);
+// Whether the contents are parked, or whole on one device and nowhere else. A program on a mesh would copy all of them
+// to every device, so their tiles are sent from the host instead.
+bool is_off_mesh(const Value& contents);
 
 // The part of the batch that belongs to one mesh, if it has work for several.
 std::optional<Batch> first_mesh_of(const Batch& batch);

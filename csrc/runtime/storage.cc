@@ -1,7 +1,8 @@
 #include "runtime/storage.h"
 
+#include "ir/attributes.h"
 #include "ir/structure.h"
-#include "runtime/device.h"
+#include "runtime/runtime.h"
 #include "runtime/step_safety.h"
 #include "runtime/trace_scope.h"
 
@@ -41,6 +42,9 @@ size_t claim_slot(DeviceStorage* storage) {
 
 Value as_marked(const Value& contents, const Mark& mark) {
   if (!contents.defined() || contents.type().bytes() != mark.type.bytes() || contents.dtype() != mark.type.dtype)
+    return contents;
+  if (contents.op() == Op::constraint && contents.type() == mark.type &&
+      contents.node()->attributes == pack(attributes::Constraint{mark.mesh->number, mark.sharding}))
     return contents;
   const pjrt::Buffer* buffer = contents.is_computed() ? contents.node()->array->buffer.get() : nullptr;
   const pjrt::Shards* shards = buffer != nullptr && contents.type() == mark.type ? buffer->shards() : nullptr;
@@ -165,7 +169,16 @@ void DeviceStorage::stop_being_abandoned() {
   if (std::exchange(is_abandoned_, false)) --device_.abandoned_count;
 }
 
+void DeviceStorage::check_filled() const {
+  if (unfilled_name() == nullptr || device_.runtime().target().is_dry) return;
+  fail(ErrorKind::runtime, "the tensor '", *unfilled_name_,
+       "' came from the meta device and was never filled. Load or initialise it first; load_state_dict() does not "
+       "fill a buffer that no checkpoint holds. For a pretrained model, use "
+       "shard_module(Model.from_pretrained(...), mesh)");
+}
+
 Value DeviceStorage::read(const views::View& view) {
+  check_filled();
   const Value& held = captured_contents(&view);
   if (!held.defined() && mark_) return views::read(as_marked(zeros(mark_->type), *mark_), view);
   if (!held.defined()) return zeros(view.type);
@@ -175,12 +188,17 @@ Value DeviceStorage::read(const views::View& view) {
   if (held.dtype() == DType::u8 && byte_width(dtype) > 1 && held.is_computed() && view.covers(bytes_)) {
     write(view, views::read(held, view));
   }
+  if (mark_ && mark_->weight && held.type() == mark_->type)
+    return views::read(read_as_weight(held, mark_->mesh->number, mark_->fitted(), *mark_->weight), view);
   return views::read(held, view);
 }
 
 void DeviceStorage::write(const views::View& view, const Value& update) {
   check_holds(view);
-  set_contents(views::write(captured_contents(&view), bytes_, view, update));
+  const Value& held = captured_contents(&view);
+  // Zeros of the Mark's shape can be split, where a flat array would be whole on every device.
+  const Value before = !held.defined() && mark_ ? as_marked(zeros(mark_->type), *mark_) : held;
+  set_contents(views::write(before, bytes_, view, update));
 }
 
 void DeviceStorage::check_holds(const views::View& view) const {

@@ -4,6 +4,7 @@
 
 #include "base/sharding.h"
 #include "cuts/loop_detector.h"
+#include "ir/weights.h"
 #include "runtime/capture.h"
 #include "views/view.h"
 
@@ -18,8 +19,12 @@ struct Mark {
   Sharding sharding;
   // The storage's elements, with their axes in the order of memory.
   Type type;
+  // For a parameter of a sharded module.
+  std::optional<WeightUse> weight = {};
 
   Sharding fitted() const { return sharding.fitted(*mesh, type.shape); }
+  // For what accompanies the storage, such as a gradient or an optimizer's state.
+  Mark for_companion(DType dtype) const { return {mesh, sharding, {dtype, type.shape}}; }
 };
 
 // Names a storage without keeping it alive.
@@ -55,8 +60,15 @@ class DeviceStorage {
   // Null for none.
   const Mark* mark() const { return mark_.get(); }
   void set_mark(const Mark& mark, Value contents);
+  void clear_mark() { mark_ = nullptr; }
 
-  // What was never written reads as zeros.
+  // Has reads raise, with this name, until the first write. A dry run reads zeros.
+  void leave_unfilled(std::string name) { unfilled_name_ = std::make_unique<const std::string>(std::move(name)); }
+  // Null unless it was left unfilled, and still is.
+  const std::string* unfilled_name() const { return contents_.defined() ? nullptr : unfilled_name_.get(); }
+  void check_filled() const;
+
+  // Anything else that was never written reads as zeros.
   Value read(const views::View& view);
   void write(const views::View& view, const Value& update);
 
@@ -104,6 +116,7 @@ class DeviceStorage {
   Value contents_;
   Past past_;
   std::unique_ptr<const Mark> mark_;
+  std::unique_ptr<const std::string> unfilled_name_;
   cuts::StorageUse use_;
   // The work that lists it, its place there, and the op that wrote it. Null for none.
   PendingWork* work_ = nullptr;

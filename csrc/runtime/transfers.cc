@@ -8,6 +8,7 @@
 #include "ir/replay.h"
 #include "ir/structure.h"
 #include "passes/padding/geometry.h"
+#include "pjrt/placeholder.h"
 #include "runtime/runtime.h"
 
 namespace systolic::runtime {
@@ -28,6 +29,20 @@ char poison_byte(DType dtype) {
 bool is_worth_keeping(const HostCopy& copy, const Memory& memory) {
   const bool holds_indices = copy.type.dtype == DType::s64 || copy.type.dtype == DType::s32;
   return (holds_indices || copy.type.bytes() <= kSmallCopyBytes) && memory.host_copy_bytes <= kMostCopiedBytes;
+}
+
+// An Executor answers with a replica that the device has already, which the array's next update would consume.
+std::shared_ptr<pjrt::Buffer> separate_copy(exec::Executor& executor, const pjrt::Buffer& buffer,
+                                            const pjrt::Device& device) {
+  const pjrt::Shards* shards = buffer.shards();
+  if (shards == nullptr || !shards->sharding.splits.empty() || pjrt::is_placeholder(buffer))
+    return executor.copy(buffer, device);
+  for (const auto& tile : shards->tiles) {
+    if (&tile->device() != &device) return executor.copy(*tile, device);
+  }
+  std::vector<char> bytes(buffer.type().bytes());
+  executor.download(buffer, bytes.data());
+  return executor.upload(device, buffer.type(), bytes.data());
 }
 
 }  // namespace
@@ -59,10 +74,18 @@ std::shared_ptr<const Array> upload(Device& device, const void* data, const Mark
   return std::make_shared<const Array>(exec::upload_tiles(*runtime.executor(), mark.mesh, sharding, mark.type, data));
 }
 
-std::shared_ptr<const Array> reshard(Device& device, const Array& array, const Mark& mark) {
+std::shared_ptr<const Array> reshard(Device& device, const Array& array, const Type& type, const Mark& mark) {
   std::vector<char> bytes(device.runtime().executor()->keeps(mark.type) ? mark.type.bytes() : 0);
-  if (!bytes.empty()) download(device, array, mark.type, bytes.data());
+  if (!bytes.empty()) download(device, array, type, bytes.data());
   return upload(device, bytes.data(), mark);
+}
+
+std::shared_ptr<const Array> park(const Type& type, std::vector<char> bytes) {
+  const auto copy = std::make_shared<HostCopy>(type, std::move(bytes), Charge());
+  // So that its bytes are counted when they are sent.
+  copy->was_sent = true;
+  copy->is_parked = true;
+  return std::make_shared<const Array>(nullptr, copy);
 }
 
 std::shared_ptr<const Array> unsent_number(const Value& number) {
@@ -76,6 +99,7 @@ std::shared_ptr<const Array> send(Device& device, const Array& array, const Type
                                   const std::shared_ptr<const Mesh>& mesh, const Sharding& sharding) {
   const Span span("tpu::to_device");
   const HostCopy& copy = *array.host;
+  if (is_parked(array) && !mesh) device.memory().reserve("a tensor", type.bytes());
   std::vector<char> padded;
   if (type != copy.type) {
     padded.assign(type.bytes(), poison_byte(type.dtype));
@@ -105,6 +129,10 @@ std::shared_ptr<const Program> repacking_program(const std::vector<Type>& from, 
 }
 
 void download(Device& device, const Array& array, const Type& type, void* destination) {
+  if (is_parked(array)) {
+    std::ranges::copy(array.host->bytes, static_cast<char*>(destination));
+    return;
+  }
   const auto buffer = array.buffer ? array.buffer : send(device, array, type)->buffer;
   const Type& stored = buffer->type();
   std::vector<char> padded(stored == type ? 0 : stored.bytes());
@@ -122,8 +150,8 @@ std::shared_ptr<const Array> copy_to(Device& device, const Array& array) {
   if (array.lost) throw Error(*array.lost);
   if (!array.buffer) return upload(device, array.host->type, array.host->bytes.data(), /*is_weight=*/false);
   device.memory().reserve("a tensor", array.buffer->type().bytes());
-  return std::make_shared<const Array>(device.runtime().executor()->copy(*array.buffer, device.memory().device),
-                                       array.host, array.taints);
+  return std::make_shared<const Array>(
+      separate_copy(*device.runtime().executor(), *array.buffer, device.memory().device), array.host, array.taints);
 }
 
 }  // namespace systolic::runtime

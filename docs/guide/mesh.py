@@ -54,8 +54,19 @@ def _(mesh, mo, spec, spmd, torch):
 def _(mo):
     mo.md(r"""
     A sharded tensor keeps its whole shape, and works like any other. For a model, `spmd.shard_module(model, mesh)`
-    chooses each weight's split, and the loop stays as it was.
+    takes the place of `.to("tpu")`. It chooses each weight's split and sends each device only its tiles. The loop stays
+    as it was, and the gradients and the optimizer's state lie like their weights.
     """)
+
+
+@app.cell
+def _(mesh, mo, spmd, torch):
+    model = spmd.shard_module(torch.nn.Linear(128, 256), mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(64, 128).to("tpu")).square().mean().backward()
+    optimizer.step()
+    parts = {"weight": model.weight, "gradient": model.weight.grad, "state": optimizer.state[model.weight]["exp_avg"]}
+    mo.md("\n".join(f"- {name}: `{spmd.sharding_of(part)[1]}`" for name, part in parts.items()))
 
 
 if __name__ == "__main__":

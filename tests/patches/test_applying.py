@@ -33,7 +33,7 @@ def test_each_waits_for_its_library_and_fits_it():
         import torch
         from torch_systolic._patches import TARGETS
         loaded = [name for name, targets in TARGETS.items() if sys.modules.keys() & targets]
-        assert loaded == ["linear_cross_entropy", "multiprocessing", "printing", "torch_save"]
+        assert loaded == ["linear_cross_entropy", "multiprocessing", "optimizer_state", "printing", "torch_save"]
         for name, targets in TARGETS.items():
             for target in targets:
                 importlib.import_module(target)

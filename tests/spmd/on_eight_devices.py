@@ -106,6 +106,22 @@ def test_other_features_work_on_a_mesh(how):
     assert how != "deep" or counts["executions"] > 10
 
 
+@pytest.mark.parametrize(("shape", "most"), [((4,), 1_509_912), ((2, 2), 1_348_632)])
+def test_a_llama_step_sends_no_more_than_it_needs(shape, most):
+    """The bounds are what XLA sends when each linear layer's result and its gradient are constrained by hand."""
+    mesh = spmd.Mesh(range(4), shape, ("fsdp", "tensor")[: len(shape)])
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes))
+    optimizer = adamw(spmd.shard_module(model, mesh))
+    with spmd.explain() as report:
+        tokens = by_batch(mesh)(torch.randint(256, (8, 32)))
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert 0 < sum(one.bytes for one in report.collectives) <= most
+
+
 def test_generate_and_a_trainer_take_a_sharded_model(tmp_path):
     def run(model, **where):
         data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (16, 8), generator=torch.manual_seed(2))]

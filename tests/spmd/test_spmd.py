@@ -8,14 +8,18 @@ import pytest
 from tests.distributed import launch
 from tests.support import run_python
 
-SLOW = "other_features or trainer or (follows and not dimensions)"
+FILES = [str(Path(__file__).with_name(name)) for name in ("on_eight_devices.py", "modules_on_eight_devices.py")]
+SLOW = (
+    "other_features or trainer or (training_follows and not dimensions) or (pretrained and not llama and not gpt2) "
+    "or (sends_no_more and shape0) or gru or spectral or Adafactor or (resuming and (fused or SGD))"
+)
 
 
 @pytest.mark.parametrize(
     "selection", [f"not ({SLOW})", pytest.param(SLOW, marks=pytest.mark.long)], ids=["quick", "slow"]
 )
 def test_on_eight_devices(selection):
-    arguments = ["-q", "-k", selection, "-p", "no:cacheprovider", str(Path(__file__).with_name("on_eight_devices.py"))]
+    arguments = ["-q", "-k", selection, "-p", "no:cacheprovider", *FILES]
     code = f"import pytest, sys; sys.exit(pytest.main({arguments}))"
     child = run_python(code, check=False, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES="8")
     assert child.returncode == 0, child.stdout + child.stderr

@@ -29,6 +29,7 @@ TARGETS = {
     "lightning_memory": ["lightning.pytorch.tuner.batch_size_scaling", "pytorch_lightning.tuner.batch_size_scaling"],
     "linear_cross_entropy": ["torch.nn.functional"],
     "multiprocessing": ["torch.multiprocessing.reductions"],
+    "optimizer_state": ["torch.optim.optimizer"],
     "pipelines": ["transformers.pipelines.base"],
     "printing": ["torch._tensor_str"],
     "safetensors": ["safetensors"],

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "ir/replay.h"
+#include "ir/weights.h"
 
 namespace systolic::blocks {
 namespace {
@@ -58,6 +59,7 @@ void Listing::find_views() {
     const Op op = instruction.op;
     bool is_free = op == Op::constant || op == Op::iota || op == Op::broadcast || op == Op::reshape;
     if (op == Op::convert) is_free = instruction.type.bytes() >= at(instruction.inputs[0]).type.bytes();
+    if (weight_use(op, instruction.attributes)) is_free = true;
     // A product reads a weight transposed for nothing. A transposed activation is laid out once, and kept that way.
     if (op == Op::transpose) is_free = at(base_of(instruction.inputs[0])).op == Op::parameter;
     const int depth = is_free && !instruction.inputs.empty() ? view_depths_[instruction.inputs[0]] + 1 : 1;

@@ -4,6 +4,7 @@
 #include "passes/tuning/in_place_writes.h"
 #include "passes/tuning/rules.h"
 #include "passes/tuning/shared_values.h"
+#include "passes/tuning/split_batches.h"
 
 namespace systolic::tuning {
 namespace {
@@ -40,7 +41,7 @@ std::shared_ptr<const Program> tuned(const Program& program, Platform platform, 
     for (const Rule& rule : rules) node = rule(node);
     return node;
   };
-  std::shared_ptr<const Program> exact = rewrite(program, [&](Region) { return all; });
+  std::shared_ptr<const Program> exact = rewrite(with_split_batches(program), [&](Region) { return all; });
   if (features.has(Feature::write_barriers)) exact = with_overlapping_updates_finished(exact);
   if (features.has(Feature::float_guards)) exact = with_exact_floats(*exact);
   const auto result =

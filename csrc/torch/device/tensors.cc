@@ -11,6 +11,7 @@
 #include "runtime/lock.h"
 #include "torch/device/device.h"
 #include "torch/device/errors.h"
+#include "torch/device/sharded_gradients.h"
 #include "torch/dispatch/backward_pass.h"
 #include "torch/dispatch/recomputation.h"
 
@@ -114,7 +115,7 @@ Place place_of(const at::TensorBase& tensor) {
 Value read(const at::TensorBase& tensor) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return zeros(type_of(tensor));
   if (const DeviceStorage* storage = whole_storage(tensor);
-      storage != nullptr && has_type_of(tensor, storage->contents())) {
+      storage != nullptr && storage->mark() == nullptr && has_type_of(tensor, storage->contents())) {
     return storage->contents();
   }
   const Place place = place_of(tensor);
@@ -165,6 +166,7 @@ void Uses::add(const at::TensorBase& tensor) {
   const auto* autograd = tensor.unsafeGetTensorImpl()->autograd_meta();
   const bool requires_grad = autograd != nullptr && tensor.requires_grad();
   requires_grad_ |= requires_grad;
+  if (requires_grad && storage->mark() != nullptr) shard_leaf_gradient(tensor);
   // A view's grad_fn is built on demand, which is not something to do under the Lock.
   const bool is_parameter = requires_grad && !tensor.is_view() && tensor.is_leaf();
   uses_.push_back({storage, manner, is_parameter});

@@ -8,6 +8,7 @@
 #include "ir/structure.h"
 #include "pjrt/placeholder.h"
 #include "runtime/host_values.h"
+#include "runtime/meshes.h"
 #include "runtime/trace_scope.h"
 #include "runtime/transfers.h"
 #include "torch/device/device.h"
@@ -25,6 +26,8 @@ using runtime::Lock;
 
 // Fetching this much more than was asked for is quicker than compiling a program that cuts the view out.
 constexpr int64_t kSpareBytesToFetch = 1 << 20;
+// A smaller tensor costs the devices of a mesh too little to be worth a wait for the host.
+constexpr int64_t kLeastBytesToLoadInTiles = 1 << 16;
 constexpr uint64_t kCopyOp = 1;
 
 // Computes an array that holds a tensor's elements, and says where they are in it.
@@ -110,11 +113,53 @@ void copy_between_devices(const Tensor& source, const Tensor& target) {
   Device& from = tpu_of(source.device());
   Device& to = tpu_of(target.device());
   const Lock lock;
-  const runtime::Computed computed = from.compute(lock, read(source), cuts::Trigger::copy_between_devices);
+  Value value = read(source);
+  if (weight_use(value)) value = value.input(0);
+  const runtime::Computed computed = from.compute(lock, value, cuts::Trigger::copy_between_devices);
   std::shared_ptr<const Array> array;
   lock.while_released([&] { array = runtime::copy_to(to, *computed.array); });
   const Value sent = buffer_value(computed.type, std::move(array));
   write(target, broadcast_to(sent.to(dtype_of(target.scalar_type())), dims_of(target.sizes())));
+}
+
+// Whether the copy goes through the host: it loads a marked tensor from another mesh, or from a tensor that a program
+// would first give whole to every device.
+bool loads_tiles(const Tensor& source, const Tensor& target) {
+  if (the_runtime().meshes.is_empty() || the_runtime().target().is_dry) return false;
+  const Lock lock;
+  const auto [to, view] = place_of(target);
+  if (to->mark() == nullptr || !view.covers(to->bytes()) || source.sizes() != target.sizes() ||
+      runtime::TraceScope::current() != nullptr) {
+    return false;
+  }
+  const runtime::DeviceStorage& from = *place_of(source).storage;
+  if (const int64_t mesh = runtime::mesh_number(from); mesh != 0) return mesh != to->mark()->mesh->number;
+  const Value& contents = from.contents();
+  if (!runtime::is_off_mesh(contents)) return false;
+  // A loop that refills its input from a device should not wait for the host.
+  return runtime::is_parked(*contents.node()->array) ||
+         (contents.type().bytes() >= kLeastBytesToLoadInTiles && (to->mark()->weight || !to->contents().defined()));
+}
+
+// A new tensor that becomes a copy of a marked one is marked like it, which is how a model stays sharded through
+// deepcopy() and a change of dtype. Returns whether that has completed the copy.
+bool pass_on_mark(const Tensor& source, const Tensor& target) {
+  const auto [from, source_view] = place_of(source);
+  if (from->mark() == nullptr || runtime::TraceScope::current() != nullptr) return false;
+  const auto [to, target_view] = place_of(target);
+  if (to->mark() != nullptr || to->contents().defined() || source.sizes() != target.sizes() ||
+      source.strides() != target.strides() || !source_view.covers(from->bytes()) || !target_view.covers(to->bytes())) {
+    return false;
+  }
+  runtime::Mark mark = *from->mark();
+  // A storage is copied as bytes, whatever it holds.
+  const bool is_exact = source.scalar_type() == target.scalar_type() && source.is_conj() == target.is_conj() &&
+                        source.is_neg() == target.is_neg();
+  if (!is_exact && source_view.type.dtype != mark.type.dtype) return false;
+  if (!is_exact) mark.type.dtype = target_view.type.dtype;
+  to->set_mark(mark, is_exact ? from->contents() : Value());
+  if (const std::string* name = from->unfilled_name()) to->leave_unfilled(*name);
+  return is_exact || !from->contents().defined();
 }
 
 void copy_within_device(const Tensor& source, const Tensor& target) {
@@ -124,6 +169,7 @@ void copy_within_device(const Tensor& source, const Tensor& target) {
   uses.add(source);
   uses.add(target);
   uses.begin_op(lock, tpu, kCopyOp, c10::GradMode::is_enabled());
+  if (!the_runtime().meshes.is_empty() && pass_on_mark(source, target)) return;
   write(target, broadcast_to(read(source).to(dtype_of(target.scalar_type())), dims_of(target.sizes())));
 }
 
@@ -153,7 +199,7 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
       target.copy_(source.cpu());
       return;
     }
-    if (!is_on_device(source)) {
+    if (!is_on_device(source) || loads_tiles(source, target)) {
       upload(source.cpu(), target);
     } else if (source.device() == target.device()) {
       copy_within_device(source, target);

@@ -100,10 +100,15 @@ at::Tensor empty_like(const at::Tensor& model, std::optional<c10::ScalarType> dt
   const runtime::Lock lock;
   const runtime::DeviceStorage* source = result.numel() > 0 ? storage_of(model) : nullptr;
   if (source == nullptr || source->mark() == nullptr) return result;
-  runtime::Mark mark = *source->mark();
   const auto [storage, view] = place_of(result);
-  mark.type.dtype = view.type.dtype;
-  if (pick(view.type.shape, view.memory_order()) == mark.type.shape) storage->set_mark(mark, {});
+  runtime::Mark mark = source->mark()->for_companion(view.type.dtype);
+  if (pick(view.type.shape, view.memory_order()) != mark.type.shape) return result;
+  // Module.to_empty() makes these of a model that came from the meta device, and they take its tensors' places.
+  if (const std::string* name = source->unfilled_name()) {
+    mark.weight = source->mark()->weight;
+    storage->leave_unfilled(*name);
+  }
+  storage->set_mark(mark, {});
   return result;
 }
 

@@ -34,7 +34,7 @@ void check_readable(uintptr_t address) {
   const runtime::Lock lock;
   runtime::DeviceStorage& storage =
       *runtime::DeviceStorage::at(reinterpret_cast<void*>(address)).first;  // NOLINT(performance-no-int-to-ptr)
-  if (!storage.contents().defined()) return;
+  if (!storage.contents().defined()) return storage.check_filled();
   runtime::Device& tpu = tpu_of({kTpu, static_cast<c10::DeviceIndex>(storage.device().index())});
   tpu.pending().adopt(storage);
   const std::shared_ptr<const Array> array = tpu.compute(lock, Value(storage.contents())).array;

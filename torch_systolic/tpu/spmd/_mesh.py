@@ -94,7 +94,8 @@ class Mesh:
             raise ValueError(f"the mesh has no axis {axis!r}; its axes are {tuple(self._axes())}")
         return self._axes().index(axis)
 
-    def _splits(self, spec: Spec, shape: Sequence[int]) -> Splits:
+    def _split_axes(self, spec: Spec, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """Pairs of a dimension and the position of an axis. It raises for a spec that does not fit."""
         if not isinstance(spec, tuple | list) or len(spec) != len(shape):
             raise ValueError(
                 f"the spec {spec!r} does not fit a tensor of the sizes {list(shape)}; give a tuple with an axis or "
@@ -106,6 +107,10 @@ class Mesh:
             pairs += [(dimension, self._position(axis)) for axis in axes]
         if len({axis for _, axis in pairs}) != len(pairs):
             raise ValueError(f"the spec {spec!r} uses an axis twice; each can split one dimension")
+        return pairs
+
+    def _splits(self, spec: Spec, shape: Sequence[int]) -> Splits:
+        pairs = self._split_axes(spec, shape)
         return [
             (dimension, prime) for dimension, axis in pairs for prime, owner in enumerate(self._owners) if owner == axis
         ]

@@ -1,128 +1,98 @@
-"""Chooses a spec for each parameter of a module, and puts it on the mesh."""
+"""Puts a module on a mesh, by the same route that `Module.to` takes to one device."""
 
-import fnmatch
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import transform_subclass
 
-from torch_systolic.tpu.spmd._marking import constrained, mark_sharding
-from torch_systolic.tpu.spmd._mesh import Axis, Mesh, Spec
+from torch_systolic import _C
+from torch_systolic.tpu._devices import current_device
+from torch_systolic.tpu.spmd._global_mesh import checked, get_global_mesh
+from torch_systolic.tpu.spmd._mesh import Mesh, Spec
+from torch_systolic.tpu.spmd._specs import Choice, choose_specs
+from torch_systolic.tpu.spmd._subclasses import inner_spec, inner_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_TENSOR_AXIS = "tensor"
 
+def shard_module(module: Model, mesh: Mesh | None = None, rules: Mapping[str, Spec] | None = None) -> Model:
+    """Puts a module on the mesh, a tensor at a time, and returns it. The mesh defaults to the global one.
 
-def shard_module(module: Model, mesh: Mesh, rules: Mapping[str, Spec] | None = None) -> Model:
-    """Puts a module on the mesh, a parameter at a time, and returns it. Do that before making its optimizer.
-
-    It may be on the CPU, the device or `meta`. From `meta` it arrives empty, to be initialised or loaded.
+    It takes the place of `.to("tpu")` and keeps all that that keeps, such as the parameters' identity, ties and hooks.
+    The module may be on the CPU, a device, another mesh or `meta`. A tensor from `meta` raises until it is filled.
 
     A parameter takes the spec of the first rule whose pattern, such as `"*.experts.*"`, matches its name. Otherwise it
     follows a transformers model's own plan over an axis named `tensor`, and is sharded over the mesh's first axis along
     the first free dimension that this divides. Buffers are replicated unless a rule matches.
 
-    A linear layer or an embedding that is sharded in that last way, or over an axis named `fsdp`, splits its batch over
-    that axis wherever it divides. Its weight is then gathered for each use, as FSDP does.
+    A product or a lookup with a matrix that is sharded in that last way, or over a first axis named `fsdp`, splits its
+    batch over that axis wherever it divides. The matrix is then gathered for each use, as FSDP does.
     """
-    tensors = {**dict(module.named_parameters(remove_duplicate=False)), **dict(module.named_buffers())}
-    rules = rules or {}
-    if unused := [pattern for pattern in rules if not fnmatch.filter(tensors, pattern)]:
-        raise ValueError(
-            f"the rule {unused[0]!r} matches no parameter; their names are like {next(iter(tensors), '')!r}"
-        )
-    plan = _tensor_parallel_plan(module) if _TENSOR_AXIS in mesh.shape() else {}
-    specs: dict[Tensor, Spec] = {}
-    has_rule = set()
-    for name, tensor in tensors.items():
-        if (
-            ruled := next((spec for pattern, spec in rules.items() if fnmatch.fnmatch(name, pattern)), None)
-        ) is not None:
-            specs[tensor] = ruled
-            has_rule.add(tensor)
-        elif isinstance(tensor, nn.Parameter):
-            # A weight that two modules share keeps the spec of the one that has a plan.
-            style = _style_of(name, plan)
-            if style or tensor not in specs:
-                specs[tensor] = _default_spec(tensor, style, mesh)
-        else:
-            specs.setdefault(tensor, (None,) * tensor.dim())
-    for tensor, spec in specs.items():
-        mesh._splits(spec, tensor.shape)
-    first = next(iter(mesh.shape()))
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear | nn.Embedding) and (spec := specs.get(layer.weight, ())):
-            is_gathered = first != _TENSOR_AXIS and first in spec and (first == "fsdp" or layer.weight not in has_rule)
-            outputs = spec[0 if isinstance(layer, nn.Linear) else 1]
-            _SplitBatch.replace_on(
-                layer, _SplitBatch(mesh, first, None if outputs == first else outputs) if is_gathered else None
-            )
-    for tensor, spec in specs.items():
-        _move(tensor, mesh, spec)
+    if mesh is None and (mesh := get_global_mesh()) is None:
+        raise ValueError("shard_module() was given no mesh; pass one, or call set_global_mesh() first")
+    choices = choose_specs(module, checked(mesh), rules or {})
+    for tensor, choice in list(choices.items()):
+        if choice.is_parameter and tensor.grad is not None:
+            choices.setdefault(tensor.grad, Choice(f"{choice.name}.grad", choice.spec))
+    device = torch.device("tpu", current_device())
+    results: dict[Tensor, Tensor] = {}
+
+    def place(tensor: Tensor) -> Tensor:
+        if tensor not in choices:
+            return tensor.to(device)
+        if tensor not in results:
+            results[tensor] = _placed(tensor, choices[tensor], mesh, device)
+        return results[tensor]
+
+    module._apply(place)  # type: ignore[no-untyped-call]
     return module
 
 
-@dataclass
+def _placed(tensor: Tensor, choice: Choice, mesh: Mesh, device: torch.device) -> Tensor:
+    """The tensor itself, if it can be sharded where it is."""
+    if inner_tensors(tensor):
+
+        def place_part(_name: str, part: Any) -> Any:
+            if not isinstance(part, Tensor):
+                return part
+            spec = inner_spec(part.shape, tensor.shape, choice.spec, mesh)
+            return _placed(part, replace(choice, spec=spec), mesh, device)
+
+        wrapper: Tensor = transform_subclass(tensor, place_part)  # type: ignore[no-untyped-call]
+        return wrapper
+    if tensor.layout != torch.strided or torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python):
+        return tensor.to(device)
+    if tensor.device.type == "tpu" and tensor.numel() and _C.mesh_number(tensor) not in (0, mesh._number):
+        _C.unmark_storage(tensor)
+    if tensor.device == device and _mark(tensor, choice, mesh):
+        return tensor
+    result = torch.empty_like(tensor, device=device)
+    _mark(result, choice, mesh)
+    if not tensor.is_meta:
+        return result.copy_(tensor)
+    if result.numel():
+        _C.leave_unfilled(result, choice.name)
+    # Module._apply would make a new parameter for each place that holds this one.
+    _C.replace_meta_data(tensor, result)
+    return tensor
+
+
+def _mark(tensor: Tensor, choice: Choice, mesh: Mesh) -> bool:
+    """False for a tensor that is only a part of its storage."""
+    if tensor.numel() == 0:
+        return True
+    if not _C.mark_storage(tensor, mesh._number, mesh._splits(choice.spec, tensor.shape)):
+        return False
+    if choice.is_parameter:
+        _C.mark_as_weight(tensor, choice.splits_batch, mesh._owners.count(0))
+    return True
+
+
 class _SplitBatch:
-    """A forward hook. Left to itself, XLA keeps such a weight in parts and gives every device the whole batch."""
+    """The forward hook that a sharded module had in the first release. A pickle of such a module names it."""
 
-    mesh: Mesh
-    axis: Axis
-    features: Axis | Sequence[Axis] | None
-
-    def __call__(self, _layer: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-        if output.device.type != "tpu" or output.dim() < 2 or output.size(0) % self.mesh.shape()[self.axis]:
-            return output
-        spec = self.axis, *[None] * (output.dim() - 2), self.features
-        return constrained(output, self.mesh._number, self.mesh._splits(spec, output.shape))
-
-    @staticmethod
-    def replace_on(layer: nn.Module, hook: "_SplitBatch | None") -> None:
-        for key in [key for key, one in layer._forward_hooks.items() if isinstance(one, _SplitBatch)]:
-            del layer._forward_hooks[key]
-        if hook:
-            layer.register_forward_hook(hook, prepend=True)
-
-
-def _tensor_parallel_plan(module: nn.Module) -> dict[str, str]:
-    plan = {}
-    for prefix, part in module.named_modules():
-        for pattern, style in (getattr(part, "_tp_plan", None) or {}).items():
-            plan[f"{prefix}.{pattern}".lstrip(".")] = style
-    return plan
-
-
-def _style_of(name: str, plan: Mapping[str, str]) -> str:
-    owner = name.rpartition(".")[0].removesuffix(".base_layer")
-    styles = (style for target in (name, owner) for pattern, style in plan.items() if fnmatch.fnmatch(target, pattern))
-    return next(styles, "")
-
-
-def _default_spec(weight: Tensor, style: str, mesh: Mesh) -> Spec:
-    spec: list[Axis | None] = [None] * weight.dim()
-    # A linear layer's weight is [outputs, inputs], and an embedding's [words, width].
-    by_output = ("colwise" in style) != style.startswith("embedding")
-    if ("colwise" in style or "rowwise" in style) and (weight.dim() > 1 or by_output):
-        spec[max(weight.dim() - 2, 0) if by_output else -1] = _TENSOR_AXIS
-    first, size = next(iter(mesh.shape().items()))
-    free = [i for i, length in enumerate(weight.shape) if spec[i] is None and length % size == 0]
-    if free and first != _TENSOR_AXIS:
-        spec[free[0]] = first
-    return spec
-
-
-def _move(tensor: Tensor, mesh: Mesh, spec: Spec) -> None:
-    """In place, so that modules which share the tensor go on doing so."""
-    if tensor.device.type != "tpu":
-        sharded = mark_sharding(torch.empty(tensor.shape, dtype=tensor.dtype, device="tpu"), mesh, spec)
-        if not tensor.is_meta:
-            sharded.copy_(tensor.detach())
-        if isinstance(tensor, nn.Parameter):
-            sharded = nn.Parameter(sharded, tensor.requires_grad)
-            sharded.grad = None if tensor.grad is None else tensor.grad.to("tpu")
-        vars(sharded).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, sharded)
-    mark_sharding(tensor, mesh, spec)
+    def __call__(self, *_: object) -> None:
+        return None
