@@ -64,7 +64,7 @@ void LoopDetector::announce(uint64_t op, OpKind kind) {
   coming_.kind = kind;
   const TrainingStep* step = steps_.current();
   if (kind == OpKind::forward && step != nullptr && step->final_backward >= window_start_)
-    window_.backward_end = std::max(step->final_backward.value_or(0), last_state_write_);
+    window_.backward_end = std::max(step->last_op, last_state_write_);
   if (!period_.empty()) follow_period();
   if (window_.planned_length == 0 && suggested_.period != 0) try_suggestion();
   if (window_.planned_length == 0) search_for_period();

@@ -98,14 +98,12 @@ std::optional<std::vector<int64_t>> host_answer(const Lock& lock, Device& device
   }
   // Some of the pending ops may have run meanwhile.
   const auto is_at_hand = [&](const Value& node) {
+    if (node.is_computed() && node.node()->array->host) node.node()->array->host->has_answered = true;
     return !node.is_computed() || is_on_host(node) || grids.contains(node.node());
   };
   seen.clear();
   if (!all_lead_from(value, seen, is_at_hand)) return std::nullopt;
   device.runtime().counts.add(&exec::Stats::host_answers);
-  for (const Node* node : seen) {
-    if (node->array && node->array->host) node->array->host->has_answered = true;
-  }
   return integers::elements_of(grid_of(value, grids), value.shape());
 }
 

@@ -280,7 +280,9 @@ class Launcher::Run {
       exec::Inputs inputs{inputs_.buffers(), withheld_};
       const auto set_deadline = [&](const std::shared_ptr<pjrt::Event>& done) { set_peers_deadline(*program_, done); };
       if (program_->has_collective()) inputs.before_waiting_for_peers = set_deadline;
-      inputs.on_stranded_output = [&](const Alias& alias, auto buffer) { stranded.emplace_back(alias.output, buffer); };
+      inputs.on_stranded_output = [&](const Alias& alias, auto buffer) {
+        stranded.emplace_back(alias.output, std::move(buffer));
+      };
       launched = executor_->launch(*executable_, device_.memory().device, inputs, types().outputs);
       if (program_->has_collective() && launched.done) set_deadline(launched.done);
     };

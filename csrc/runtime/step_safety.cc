@@ -29,14 +29,15 @@ Value StepSafety::filter_write(const DeviceStorage& storage, Value contents) {
   return checks.filter_write(storage, contents, detector_.window().now, lasts_since());
 }
 
-void StepSafety::note_freed(const DeviceStorage& storage) {
-  const Node& last = *storage.contents().node();
+void StepSafety::note_freed(const DeviceStorage& storage, const Node& last) {
   const cuts::TrainingStep* step = steps().current();
   // Once its updates have been launched and its checks have passed, a step is over.
   const bool is_in_step = step != nullptr && step->backward_end != cuts::kNever &&
                           (step->pending || !step->has_updated_weights || checks.carried().defined());
   const bool is_state = is_in_step ? storage.birth() <= step->id : storage.birth() <= window_serial_ || is_fill(last);
   if (!is_state || steps().is_backward_running()) return;
+  // Replacing a weight, as `weight.data = ...` does, is one of the step's updates.
+  if (is_in_step && storage.is_weight()) steps().wrote(0, /*is_weight=*/true, /*adds_to_gradient=*/false);
   FreedState& freed = freed_.emplace_back(storage.past().versions, next_serial(), is_in_step ? step->backward_end : 0);
   if (const Value& backup = storage.past().backup; backup.defined())
     freed.versions = freed.versions.inserted(0, backup.node()->serial);

@@ -24,7 +24,8 @@ class StepSafety {
 
   // What the storage should hold when `contents` are written to it.
   Value filter_write(const DeviceStorage& storage, Value contents);
-  void note_freed(const DeviceStorage& storage);
+  // `last` is what it held, which pending work still uses.
+  void note_freed(const DeviceStorage& storage, const Node& last);
   // Makes the state that has been assigned so far conditional on the checks so far.
   void keep_assigned_state(std::span<DeviceStorage* const> storages);
   // An op has collectives. Ranks must build equal programs, whichever of them has read its results.

@@ -67,11 +67,12 @@ DeviceStorage::DeviceStorage(Device& device, int64_t bytes)
   memory.storage_bytes += bytes_;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): Value::node() raises only for an undefined Value.
 DeviceStorage::~DeviceStorage() {
   if (work_ != nullptr) work_->forget(*this);
   Capture::note_freed(*this, contents_);
   if (contents_.defined() && contents_.node()->references > 1 && TraceScope::current() == nullptr) {
-    if (PendingWork* work = device_.pending_if_latest()) work->safety().note_freed(*this);
+    if (PendingWork* work = device_.pending_if_latest()) work->safety().note_freed(*this, *contents_.node());
   }
   stop_being_abandoned();
   device_.memory().storage_bytes -= bytes_;
@@ -154,6 +155,7 @@ void DeviceStorage::amend(Value contents) {
 
 void DeviceStorage::go_back_to(Value earlier) {
   contents_ = std::move(earlier);
+  stop_being_abandoned();
   if (contents_.is_computed()) past_ = {};
 }
 
