@@ -123,8 +123,8 @@ def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not _is_ours(optimizer):
         return
     notes = _notes.setdefault(optimizer, _Notes())
+    is_in_doubt = _journal.record(lambda: _all_of([snapshot_of_optimizer(optimizer), _snapshot(vars(notes))]))
     notes.updates_since_schedule += 1
-    is_in_doubt = _journal.record(functools.partial(snapshot_of_optimizer, optimizer))
     notes.with_state = set(map(id, optimizer.state)) if is_in_doubt else None
     if _following.follower:
         _following.follower.before_update(optimizer)
