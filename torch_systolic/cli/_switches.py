@@ -143,7 +143,7 @@ def _both_passes(forward: Callable[[], Tensor], *inputs: Tensor) -> _Step:
 def _training(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> _Step:
     def step() -> list[Tensor]:
         loss = F.mse_loss(model(x), x.flip(-1))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return [loss]
@@ -185,7 +185,7 @@ def expert_loops(device: str) -> _Step:
     sizes = [5 * unit, 0, unit, 2 * unit]
     x, matrices = _leaf(device, sum(sizes), width), _leaf(device, len(sizes), width, width)
     if device == "cpu":
-        return _both_passes(lambda: torch.cat(list(map(torch.mm, x.split(sizes), matrices))), x, matrices)  # type: ignore[no-untyped-call]
+        return _both_passes(lambda: torch.cat(list(map(torch.mm, x.split(sizes), matrices))), x, matrices)
     return _both_passes(lambda: tpu.ops.ragged_dot(x, matrices, torch.tensor(sizes).to(device)), x, matrices)
 
 
