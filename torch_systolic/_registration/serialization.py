@@ -25,7 +25,7 @@ def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.Unty
     if _C.parks_loads() and storage.nbytes():
         # A mesh's checkpoint may fit no single device, so it stays on the host until each part's place is known.
         parked = torch.UntypedStorage(storage.nbytes(), device=torch.device(location))
-        _C.park_storage(parked, storage.cpu())  # type: ignore[no-untyped-call]
+        _C.park_storage(parked, storage.cpu())
         return parked
     restored: torch.UntypedStorage = storage.to(device=torch.device(location))
     return restored

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from torch_systolic import _C
 from torch_systolic.tpu._devices import synchronize
@@ -35,7 +36,7 @@ def mark_sharding(tensor: Tensor, mesh: Mesh, partition_spec: Spec) -> Tensor:
     return tensor if _C.mark_storage(tensor, mesh._number, splits) else constrained(tensor, mesh._number, splits)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def clear_sharding(tensor: Tensor) -> Tensor:
     """Takes a tensor off its mesh, in place, and returns it. Its views and its `.grad` go with it.
 

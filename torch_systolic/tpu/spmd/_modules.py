@@ -47,7 +47,7 @@ def shard_module(module: Model, mesh: Mesh | None = None, rules: Mapping[str, Sp
             results[tensor] = _placed(tensor, choices[tensor], mesh, device)
         return results[tensor]
 
-    module._apply(place)  # type: ignore[no-untyped-call]
+    module._apply(place)
     return module
 
 
@@ -61,7 +61,7 @@ def _placed(tensor: Tensor, choice: Choice, mesh: Mesh, device: torch.device) ->
             spec = inner_spec(part.shape, tensor.shape, choice.spec, mesh)
             return _placed(part, replace(choice, spec=spec), mesh, device)
 
-        wrapper: Tensor = transform_subclass(tensor, place_part)  # type: ignore[no-untyped-call]
+        wrapper: Tensor = transform_subclass(tensor, place_part)
         return wrapper
     if tensor.layout != torch.strided or torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python):
         return tensor.to(device)
