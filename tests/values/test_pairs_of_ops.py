@@ -40,7 +40,7 @@ def same_bits(actual, expected):
     )
 
 
-@pytest.mark.long
+@pytest.mark.xla
 @pytest.mark.parametrize(
     ("family", "dtype"), [("eager", torch.float32), ("eager", torch.bfloat16), ("compiled", torch.float32)], ids=str
 )
