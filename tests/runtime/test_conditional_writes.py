@@ -196,3 +196,25 @@ def test_a_deep_model_that_runs_as_blocks_keeps_its_weights():
     with pytest.raises(IndexError):
         step(9)
     torch.testing.assert_close(model.state_dict(), before, check_device=False, rtol=0, atol=0)
+
+
+def test_an_optimizer_that_counts_in_python_goes_back_too():
+    class Counting(torch.optim.Optimizer):
+        def step(self):
+            self.state["steps"] = self.state.get("steps", 0) + 1
+            for weight in self.param_groups[0]["params"]:
+                weight.data.sub_(weight.grad / self.state["steps"])
+
+    def train(device):
+        table = torch.arange(5.0).to(device).requires_grad_()
+        optimizer = Counting([table], {})
+        for token in (1, 9, 2):
+            with contextlib.suppress(IndexError):
+                optimizer.zero_grad()
+                loss = table[computed(token, device=device)].square().sum()
+                loss.backward()
+                optimizer.step()
+                loss.item()
+        return table.detach(), optimizer.state["steps"]
+
+    on_both(train)

@@ -93,8 +93,8 @@ def _snapshot(values: dict[Any, Any], keys: Callable[[Any], bool] = lambda _: Tr
         for name in values.keys() - names:
             del values[name]
         values.update(plain)
-        for name, count in counts.items():
-            values[name].detach().fill_(count)
+        for name in counts.keys() & values.keys():
+            values[name].detach().fill_(counts[name])
 
     return restore
 
@@ -109,8 +109,9 @@ def _all_of(restores: list[_journal.Restore]) -> _journal.Restore:
 
 def snapshot_of_optimizer(optimizer: torch.optim.Optimizer) -> _journal.Restore:
     # The settings in `defaults` are the user's and the scheduler's to change.
-    groups = [_snapshot(group, lambda name: name not in optimizer.defaults) for group in optimizer.param_groups]
-    states = [_snapshot(state) for state in optimizer.state.values()]
+    settings = getattr(optimizer, "defaults", ())
+    groups = [_snapshot(group, lambda name: name not in settings) for group in optimizer.param_groups]
+    states = [_snapshot(state) for state in optimizer.state.values() if isinstance(state, dict)]
     return _all_of([_snapshot(optimizer.state), *states, *groups, lambda: _forget_scale(optimizer)])
 
 
