@@ -10,6 +10,8 @@ namespace {
 
 using Instructions = std::vector<Instruction>;
 
+constexpr int64_t kLargestArrayBytes = int64_t{1} << 30;
+
 bool is_join(const Instruction& one) { return one.op == Op::concatenate && one.inputs.size() >= kLeastOperandsWritten; }
 
 bool is_work(const Instruction& one) { return one.op != Op::parameter && one.op != Op::constant; }
@@ -62,6 +64,11 @@ std::vector<Piece> GlueFinder::find(const Program& program, const Limits& limits
     if (one.op != Op::reshape && one.op != Op::broadcast && one.op != Op::slice) kinds.insert(one.op);
     if (is_join(one)) operand_counts.insert(one.inputs.size());
   }
+  // Small pieces store what one program would fuse, and the first ones of work that cannot fit would fill the memory.
+  const auto is_huge = [&](const Instruction& one) {
+    return is_work(one) && !moves_data(one.op) && one.type.bytes() > kLargestArrayBytes;
+  };
+  if (std::ranges::any_of(all, is_huge)) return {};
   if (all.size() < limits.least_glue && operand_counts.empty()) return {};
   uint64_t key = 0;
   for (const Op op : kinds) key = mix(key, static_cast<uint64_t>(op));
