@@ -71,7 +71,8 @@ Dataflow dataflow_of(const Program& program) {
 std::vector<size_t> results_of(const Dataflow& flow, size_t position) {
   if (!has_many_results(flow.steps[position].op)) return {position};
   std::vector<size_t> results;
-  while (++position < flow.steps.size() && flow.steps[position].op == Op::result) results.push_back(position);
+  for (size_t next = position + 1; next < flow.steps.size() && flow.steps[next].op == Op::result; ++next)
+    results.push_back(next);
   return results;
 }
 

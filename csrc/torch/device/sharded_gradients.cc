@@ -88,7 +88,7 @@ void shard_leaf_gradient(const at::TensorBase& tensor) {
 
 void shard_gradient(const at::TensorBase& tensor) {
   if (!tensor.requires_grad()) return;
-  const auto node = tensor.grad_fn();
+  const auto& node = tensor.grad_fn();
   if (!node) {
     const runtime::Lock lock;
     return shard_leaf_gradient(tensor);
