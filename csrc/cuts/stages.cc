@@ -27,6 +27,14 @@ std::vector<bool> find_changed(const Instructions& now, const Instructions& befo
   return changed;
 }
 
+// Whether the two ask for the same shardings. Otherwise they could share no executable, and a cut at what differs would
+// part each value from its constraint, so that it left its program whole.
+bool is_sharded_alike(const Instructions& now, const Instructions& before) {
+  return std::ranges::equal(now, before, [](const Instruction& a, const Instruction& b) {
+    return a.op != Op::constraint || std::ranges::equal(a.attributes, b.attributes);
+  });
+}
+
 Stages assign_stages(const Instructions& all, const std::vector<bool>& changed, const Limits& limits) {
   Stages stages(all.size(), kSteady);
   std::vector<int64_t> depth(all.size(), 0);
@@ -75,11 +83,12 @@ std::vector<Piece> StageFinder::find(const std::shared_ptr<const Program>& progr
   if (const Seen* seen = by_wiring_.find(program->wiring_hash());
       seen != nullptr && seen->program->size() == program->size()) {
     const Instructions all = program->instructions();
-    const std::vector<bool> changed = find_changed(all, seen->program->instructions());
+    const Instructions before = seen->program->instructions();
+    const std::vector<bool> changed = find_changed(all, before);
     // The cut stays where it was for as long as it serves, since moving it would make a new steady program.
     bool serves = !seen->stages.empty();
     for (size_t i = 0; serves && i < changed.size(); ++i) serves = !changed[i] || seen->stages[i] != kSteady;
-    stages = serves ? seen->stages : assign_stages(all, changed, limits);
+    if (is_sharded_alike(all, before)) stages = serves ? seen->stages : assign_stages(all, changed, limits);
     if (!stages.empty()) pieces = pieces_of(*program, all, stages);
   }
   by_wiring_.put(program->wiring_hash(), {program, stages}, limits.remembered_wirings);
