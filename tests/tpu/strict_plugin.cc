@@ -146,7 +146,9 @@ PJRT_Error* refusal(std::string_view call) {
   int64_t allowed = 0;
   int64_t refused = 0;
   std::getline(parts >> kind >> allowed >> refused >> std::ws, message, '\0');
-  if (kind != call || ++count <= allowed || count > allowed + refused) return nullptr;
+  if (kind != call) return nullptr;
+  const auto number = ++count;
+  if (number <= allowed || number > allowed + refused) return nullptr;
   return failure(PJRT_Error_Code_RESOURCE_EXHAUSTED, message);
 }
 
