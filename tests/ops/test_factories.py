@@ -58,6 +58,11 @@ def test_padding_and_cropping_at_once():
     assert_matches_cpu(lambda x: F.pad(x, (-3, 2, 1, -1), value=7), torch.randn(2, 3), grad=True)
 
 
+@pytest.mark.parametrize("amounts", [(0, 0), (0, -1), (-1, 0, -2, 0)])
+def test_a_pad_that_only_crops_ignores_its_value(amounts):
+    assert_matches_cpu(lambda x: -F.pad(x, amounts, value=1e20), torch.randn(2, 3).half(), grad=True)
+
+
 def test_triangle_drops_nans():
     assert_matches_cpu(lambda x: (x.tril(), x.triu(2**40), x.tril(2**40), x.trace()), 0 / torch.eye(3))
 

@@ -93,9 +93,11 @@ Value constant_pad(const Value& x, const Dims& amounts, const Number& fill) {
           x.size(axis), ", plus negative padding ", before[axis], " and ", after[axis],
           " resulted in a negative output size, which is invalid. Check dimension ", axis, " of your input.");
   }
+  // A pad that only crops ignores its value, even one that the dtype cannot hold.
+  const bool only_crops = std::ranges::all_of(amounts, [](int64_t amount) { return amount <= 0; });
   // XLA folds a padding of constant zeros into a convolution that follows.
-  return pad(x, fill.identical(0) || fill.identical(0.0) ? constant(0, x.dtype()) : checked_input(fill, x.dtype()),
-             before, after);
+  const bool is_zero = only_crops || fill.identical(0) || fill.identical(0.0);
+  return pad(x, is_zero ? constant(0, x.dtype()) : checked_input(fill, x.dtype()), before, after);
 }
 const Lowering constant_pad_op{"constant_pad_nd", constant_pad, Strides::like_image};
 
