@@ -42,6 +42,17 @@ def bytes_sent(function, *marked, shape=GRID):
     return {one.kind: one.bytes for one in report.collectives}
 
 
+@pytest.mark.parametrize("index", [0, 3, 7])
+def test_a_write_at_one_index_lands_in_one_tile(index):
+    def write(x, at):
+        filled = x.index_fill(2, at, 0)
+        return filled.index_add_(2, at, filled.index_select(2, at.flip(0)))
+
+    x, at = noise(1, 1, 8), torch.tensor([index])
+    sharded = spmd.mark_sharding(x.to("tpu"), mesh_of(GRID), (None, None, "tensor"))
+    assert torch.equal(write(sharded, at.to("tpu")).cpu(), write(x, at))
+
+
 def joined_crops(x):
     right, left = (torch.cat([F.pad(x, (-cut, 0)), F.pad(x, (0, cut - 4))]) for cut in (3, 1))
     return right + left
