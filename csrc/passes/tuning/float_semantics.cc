@@ -7,7 +7,6 @@
 #include "ir/attributes.h"
 #include "ir/control.h"
 #include "ir/elementwise.h"
-#include "ir/origin.h"
 #include "ir/reduce.h"
 #include "ir/replay.h"
 #include "passes/tuning/contractions.h"
@@ -288,12 +287,7 @@ std::shared_ptr<const Program> guarded(const Program& program, Region region) {
   };
   Guard guard(region);
   const auto guard_at = [&](int64_t position, const Value& node) { return guard(node, is_contractible[position]); };
-  OriginScope origin;
-  origin.clear();
-  const Values parameters = parameters_of(program.input_types());
-  const auto result = program_of(parameters, replay(program, parameters, hooks, guard_at));
-  result->set_aliases(program.aliases());
-  return result;
+  return rebuilt(program, hooks, guard_at);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 
 #include "ir/attributes.h"
 #include "ir/control.h"
-#include "ir/origin.h"
 #include "ir/replay.h"
 #include "passes/tuning/rewrite.h"
 
@@ -69,12 +68,7 @@ class Writes {
         inputs.push_back(finished.contains({position, inputs.size()}) ? barrier({Value(input)})[0] : Value(input));
       return with_inputs(node, inputs);
     };
-    OriginScope origin;
-    origin.clear();
-    const Values parameters = parameters_of(program_->input_types());
-    const auto result = program_of(parameters, replay(*program_, parameters, hooks, finish_inputs));
-    result->set_aliases(program_->aliases());
-    return result;
+    return rebuilt(*program_, hooks, finish_inputs);
   }
 
  private:

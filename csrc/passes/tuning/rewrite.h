@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "ir/program.h"
+#include "ir/replay.h"
 
 namespace systolic::tuning {
 
@@ -19,6 +20,13 @@ enum class Region : uint8_t {
   // A reducer or a comparator, where XLA takes only plain arithmetic.
   scalar,
 };
+
+// A Rule for a pass that has analysed the program's instructions by position.
+using PositionRule = std::function<Value(int64_t position, const Value& node)>;
+
+// Replays the program into one with the same inputs, outputs and aliases.
+std::shared_ptr<const Program> rebuilt(const Program& program, const ReplayHooks& hooks,
+                                       const PositionRule& at_position = nullptr);
 
 // The result has the same inputs, outputs and aliases. Each region gets a rule of its own, which may keep its Values.
 std::shared_ptr<const Program> rewrite(const Program& program, const std::function<Rule(Region)>& rule_for);

@@ -4,8 +4,8 @@
 
 #include "ir/attributes.h"
 #include "ir/control.h"
-#include "ir/origin.h"
 #include "ir/replay.h"
+#include "passes/tuning/rewrite.h"
 
 namespace systolic::tuning {
 namespace {
@@ -79,12 +79,7 @@ std::shared_ptr<const Program> with_shared_values_stored(const Program& program)
   const auto store = [&](int64_t position, const Value& value) {
     return is_stored[position] ? barrier({value})[0] : value;
   };
-  OriginScope origin;
-  origin.clear();
-  const Values parameters = parameters_of(program.input_types());
-  const auto result = program_of(parameters, replay(program, parameters, hooks, store));
-  result->set_aliases(program.aliases());
-  return result;
+  return rebuilt(program, hooks, store);
 }
 
 }  // namespace systolic::tuning
